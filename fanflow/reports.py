@@ -1,0 +1,72 @@
+"""What fanflow tells its users about a run: plain, immutable values."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from fanflow.states import ErrorKind, EventType, RunState, StepState
+
+
+@dataclass(frozen=True, slots=True)
+class RunStatus:
+    id: str
+    workflow: str
+    state: RunState
+    key: str | None
+    tags: tuple[str, ...]
+    failed_node: str | None
+    error: str | None
+    error_kind: ErrorKind | None
+    created_at: datetime
+    finished_at: datetime | None
+    deadline_at: datetime | None
+    waiting_for: tuple[str, ...] = ()
+    """One sentence for each node that has work and no worker on it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How many items of a node are in each state."""
+
+    total: int = 0
+    pending: int = 0
+    available: int = 0
+    running: int = 0
+    retrying: int = 0
+    paused: int = 0
+    completed: int = 0
+    discarded: int = 0
+    cancelled: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class StepStatus:
+    """A plain step, a fan-out, or one item of a fan-out."""
+
+    node: str
+    step: str
+    version: int
+    state: StepState
+    attempts: int = 0
+    error: str | None = None
+    error_kind: ErrorKind | None = None
+    error_type: str | None = None
+    traceback: str | None = None
+    fan_out: str | None = None
+    """For an item, the id of its fan-out."""
+    item_index: int | None = None
+    items: Progress | None = None
+    """For a fan-out, the count of its items."""
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    retry_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A committed change. `node` is None when it concerns the run as a whole."""
+
+    type: EventType
+    run_id: str
+    node: str | None = None
+    item_index: int | None = None
+    attempt: int | None = None
