@@ -1,0 +1,72 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support import servers
+from tests.support.cluster import Cluster
+from tests.support.probe import Probe
+from tests.support.process import is_setting
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_the_developers_settings():
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in filter(is_setting, list(os.environ)):
+            patch.delenv(variable)
+        yield
+
+
+@pytest.fixture(params=servers.DATABASES)
+def database_url(request):
+    """An empty database of each supported kind."""
+    with servers.DATABASES[request.param]() as url:
+        yield url
+
+
+@pytest.fixture
+def sqlite_url():
+    with servers.fresh_sqlite_database() as url:
+        yield url
+
+
+@pytest.fixture
+def postgres_url():
+    with servers.fresh_postgres_database() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    """The shared Redis. A test that flushes or stops Redis takes `private_redis`."""
+    return servers.shared_redis()
+
+
+@pytest.fixture
+def private_redis():
+    with servers.PrivateRedis() as server:
+        yield server
+
+
+@pytest.fixture
+def private_postgres():
+    with servers.PrivatePostgres() as server:
+        yield server
+
+
+@pytest.fixture
+def probe(tmp_path_factory):
+    return Probe(str(tmp_path_factory.mktemp("probe")))
+
+
+@pytest.fixture
+def make_cluster():
+    """Opens a Cluster until the test ends, by default on a new PostgreSQL database and the shared Redis."""
+    with ExitStack() as stack:
+
+        def make(modules, database_url=None, broker_url=None, **options):
+            broker_url = broker_url or servers.shared_redis()
+            database_url = database_url or stack.enter_context(servers.fresh_postgres_database())
+            return stack.enter_context(Cluster(modules, database_url, broker_url, **options))
+
+        yield make

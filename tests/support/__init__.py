@@ -1,0 +1,1 @@
+"""Servers, worker processes and probes that the tests and benchmarks share."""
