@@ -62,7 +62,7 @@ class Process:
             self.kill()
             raise RuntimeError(f"{self._process.args} did not start:\n{self.log()}")
 
-    def signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         """Signal the main process alone."""
         self._process.send_signal(number)
 
@@ -75,7 +75,7 @@ class Process:
 
     def stop(self, number: int = signal.SIGTERM, timeout: float = 30) -> int:
         """Ask the process to end, wait until it has, and return its exit code."""
-        self.signal(number)
+        self.send_signal(number)
         try:
             return self.wait(timeout)
         finally:
