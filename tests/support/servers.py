@@ -192,7 +192,7 @@ class PrivatePostgres(PrivateServer):
     def start(self) -> None:
         command = [_postgres_program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port)]
         # Only the server's processes ever die here, never the machine, so fsync would buy nothing.
-        command += ["-c", "unix_socket_directories=", "-c", "fsync=off"]
+        command += ["-c", "unix_socket_directories=", "-c", "fsync=off", "-c", "max_connections=200"]
         self._launch(command, lambda: postgres_answers(self.url), **_unprivileged())
 
     def crash(self) -> None:
