@@ -24,7 +24,7 @@ class PlannedNode:
     max_reclaims: int
     is_action: bool
     inputs: tuple[Reference, ...]
-    """One per input of the step. The first of a fan-out's gives its list of items."""
+    """One per input given, so fewer where defaults apply. A fan-out's first gives its list of items."""
     dependencies: tuple[str, ...]
     """The nodes that `inputs` and `after` name, each once."""
     fan_out: bool = False

@@ -1,0 +1,1 @@
+"""Steps, workflows and the plans built from them. Nothing here does I/O."""

@@ -1,0 +1,205 @@
+"""What can be told from annotations alone: conflicts, and the types of items and fields."""
+
+import dataclasses
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import GenericAlias, NoneType, UnionType
+from typing import Annotated, Any, Literal, NewType, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, RootModel
+from typing_extensions import get_type_hints, is_protocol, is_typeddict
+from typing_inspection.typing_objects import is_typealiastype
+
+from fanflow.errors import BuildError
+from fanflow.graph.suggestions import suggest
+
+T = TypeVar("T")
+
+# Recursive aliases never bottom out, and a conflict deeper than this is not a plain one.
+_MAX_DEPTH = 6
+
+
+def cached_by_annotation(function: Callable[..., T]) -> Callable[..., T]:
+    """Caches where it can: `Annotated` may carry something that has no hash."""
+    cached = functools.lru_cache(maxsize=4096)(function)
+
+    @functools.wraps(function, updated=())
+    def call(*annotations: Any) -> T:
+        try:
+            return cached(*annotations)
+        except TypeError:
+            return function(*annotations)
+
+    return call
+
+
+def describe(annotation: Any) -> str:
+    if annotation is NoneType:
+        return "None"
+    if isinstance(annotation, type):
+        return annotation.__name__
+    return re.sub(r"(?:[A-Za-z_]\w*\.|<locals>\.)+", "", repr(annotation))
+
+
+def list_of(annotation: Any) -> Any:
+    return GenericAlias(list, (annotation,))
+
+
+def union_of(annotations: Iterable[Any]) -> Any:
+    distinct: list[Any] = []
+    for annotation in annotations:
+        if annotation not in distinct:
+            distinct.append(annotation)
+    return Any if not distinct or Any in distinct else functools.reduce(operator.or_, distinct)
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, without the wrappers that leave a value's class as it is."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return _alternatives(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        return [member for argument in get_args(annotation) for member in _alternatives(argument)]
+    if origin is Literal:
+        return [type(value) for value in get_args(annotation)]
+    if isinstance(annotation, NewType):
+        return _alternatives(annotation.__supertype__)
+    if is_typealiastype(annotation):
+        return _alternatives(annotation.__value__)
+    return [NoneType if annotation is None else annotation]
+
+
+def _class_and_arguments(annotation: Any) -> tuple[type[Any] | None, tuple[Any, ...]]:
+    """The class is None where the annotation does not tell what its values are."""
+    cls = get_origin(annotation) or annotation
+    if cls is Any or cls is object or not isinstance(cls, type) or is_protocol(cls):
+        return None, ()
+    if is_typeddict(cls):
+        return dict, ()
+    if issubclass(cls, BaseModel):
+        generic = cls.__pydantic_generic_metadata__
+        return generic["origin"] or cls, generic["args"]
+    if hasattr(cls, "__get_pydantic_core_schema__"):  # Such as AwareDatetime, which stands for another class.
+        return None, ()
+    return cls, get_args(annotation)
+
+
+def _element_type(cls: type[Any], arguments: tuple[Any, ...]) -> Any:
+    if issubclass(cls, tuple):
+        return union_of(argument for argument in arguments if argument is not Ellipsis)
+    return arguments[0] if arguments else Any
+
+
+@cached_by_annotation
+def conflicts(given: Any, wanted: Any) -> bool:
+    """True only when no value of `given` could be one of `wanted`."""
+    return not _may_fit(given, wanted, _MAX_DEPTH)
+
+
+def _may_fit(given: Any, wanted: Any, depth: int) -> bool:
+    return depth == 0 or any(
+        _member_may_fit(one, other, depth - 1)
+        for one in _alternatives(given)
+        for other in _alternatives(wanted)
+    )
+
+
+def _member_may_fit(given: Any, wanted: Any, depth: int) -> bool:
+    given_class, given_arguments = _class_and_arguments(given)
+    wanted_class, wanted_arguments = _class_and_arguments(wanted)
+    if given_class is None or wanted_class is None or (given_class, wanted_class) == (int, float):
+        return True
+    if not issubclass(given_class, wanted_class):
+        # A Sequence arrives as a list, and a Mapping as a dict.
+        is_abstract = given_class.__module__ == "collections.abc"
+        if not (is_abstract and wanted_class in (list, dict) and issubclass(wanted_class, given_class)):
+            return False
+    # JSON keeps these apart, though Python derives one from the other.
+    if (given_class, wanted_class) == (bool, int):
+        return False
+    if issubclass(given_class, str | bytes | Mapping) and wanted_class in (Sequence, Iterable):
+        return False
+    if given_class is tuple and (wanted_class is not tuple or ... in given_arguments + wanted_arguments):
+        given_arguments = (_element_type(tuple, given_arguments),)
+        wanted_arguments = (_element_type(wanted_class, wanted_arguments),)
+    pairs = zip(given_arguments, wanted_arguments, strict=False)
+    return all(_may_fit(one, other, depth) for one, other in pairs)
+
+
+@cached_by_annotation
+def item_type(annotation: Any) -> Any | None:
+    """The type of a list's items, or None when the annotation is not that of a list."""
+    found: list[Any] = []
+    for member in _alternatives(annotation):
+        cls, arguments = _class_and_arguments(member)
+        if cls is None:
+            found.append(Any)
+        elif issubclass(cls, RootModel):
+            found.append(item_type(member.model_fields["root"].annotation))
+        elif cls is Iterable or (issubclass(cls, Sequence) and not issubclass(cls, str | bytes | bytearray)):
+            found.append(_element_type(cls, arguments))
+    found = [element for element in found if element is not None]
+    return union_of(found) if found else None
+
+
+@cached_by_annotation
+def follow(annotation: Any, path: tuple[str, ...]) -> tuple[tuple[str, ...], Any]:
+    """The path as it is spelt in the stored JSON, and the type at its end."""
+    keys = []
+    for segment in path:
+        members = _alternatives(annotation)
+        parts = [part for member in members if (part := _part(member, segment))]
+        if not parts:
+            names = [name for member in members for name in _fields(member)]
+            advice = suggest(segment, names) if names else "it has no named fields"
+            raise BuildError(f"{describe(annotation)} has no field {segment!r}; {advice}")
+        keys.append(parts[0][0])
+        annotation = union_of(part_type for _, part_type in parts)
+    return tuple(keys), annotation
+
+
+def _part(annotation: Any, segment: str) -> tuple[str, Any] | None:
+    cls, arguments = _class_and_arguments(annotation)
+    if cls is None:
+        return segment, Any
+    if issubclass(cls, RootModel):
+        (key,), part_type = follow(annotation.model_fields["root"].annotation, (segment,))
+        return key, part_type
+    fields = _fields(annotation)
+    if segment in fields:
+        return str(list(fields).index(segment)) if issubclass(cls, tuple) else segment, fields[segment]
+    for name, field in getattr(cls, "__pydantic_fields__", {}).items():
+        if segment in (field.alias, field.validation_alias, field.serialization_alias):
+            return name, fields[name]
+    if issubclass(cls, BaseModel):
+        return (segment, Any) if cls.model_config.get("extra") == "allow" else None
+    if issubclass(cls, Mapping) and not fields:
+        return segment, arguments[1] if len(arguments) == 2 else Any
+    if not segment.isdecimal() or (element := item_type(annotation)) is None:
+        return None
+    if cls is tuple and arguments and Ellipsis not in arguments:
+        return (segment, arguments[int(segment)]) if int(segment) < len(arguments) else None
+    return segment, element
+
+
+def _fields(annotation: Any) -> dict[str, Any]:
+    cls = get_origin(annotation) or annotation
+    if not isinstance(cls, type):
+        return {}
+    if issubclass(cls, BaseModel):
+        return {name: field.rebuild_annotation() for name, field in cls.model_fields.items()}
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)]
+    else:
+        names = list(cls.__annotations__ if is_typeddict(cls) else getattr(cls, "_fields", ()))
+    try:
+        hints = get_type_hints(cls) if names else {}
+    except NameError:  # A class local to a function, whose annotations name another.
+        hints = {}
+    filled = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation), strict=False))
+    types = {name: hints.get(name, Any) for name in names}
+    return {
+        name: filled.get(hint, Any) if isinstance(hint, TypeVar) else hint for name, hint in types.items()
+    }

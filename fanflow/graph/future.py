@@ -1,0 +1,88 @@
+"""Stand-ins, while a workflow is built, for values that its steps will give."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
+
+from fanflow.errors import BuildError
+from fanflow.graph.annotations import conflicts, describe, follow, list_of, union_of
+from fanflow.graph.references import Reference, gathered, part_of
+
+if TYPE_CHECKING:
+    from fanflow.graph.draft import Draft
+
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
+
+active_draft: "ContextVar[Draft | None]" = ContextVar("fanflow_draft", default=None)
+
+
+def current_draft(call: str) -> "Draft":
+    draft = active_draft.get()
+    # A task started during a build inherits the variable, and may outlive the build.
+    if draft is None or draft.finished:
+        raise BuildError(
+            f"{call} was called outside a workflow; call it in a @workflow function, and submit that"
+        )
+    return draft
+
+
+class Future(Generic[R_co]):
+    """The output of a node, a part of one, or a list of such. Pass it to a step, or return it."""
+
+    __slots__ = ("annotation", "draft", "reference", "source")
+
+    def __init__(self, draft: "Draft", reference: Reference, annotation: Any, source: str) -> None:
+        self.draft = draft
+        self.reference = reference
+        self.annotation = annotation
+        self.source = source
+        """What gives the value, in words for errors."""
+
+    @overload
+    def field(self, path: str, as_type: type[T]) -> "Future[T]": ...
+    @overload
+    def field(self, path: str, as_type: object = None) -> "Future[Any]": ...
+    def field(self, path: str, as_type: object = None) -> "Future[Any]":
+        """The future of one part of this value. `path` is field names, keys and indexes, joined by dots."""
+        if not isinstance(path, str) or not path.isprintable() or "" in path.split("."):
+            raise BuildError(f"a field's path must be names joined by dots, such as 'a.b', not {path!r}")
+        source = f"field {path!r} of {self.source}"
+        try:
+            keys, annotation = follow(self.annotation, tuple(path.split(".")))
+        except BuildError as error:
+            raise BuildError(f"{source}: {error}") from None
+        if as_type is not None:
+            if conflicts(annotation, as_type):
+                raise BuildError(
+                    f"{source} is {describe(annotation)}, not {describe(as_type)}; correct as_type"
+                )
+            annotation = as_type
+        return Future(self.draft, part_of(self.reference, keys), annotation, source)
+
+    def __repr__(self) -> str:
+        return f"<Future[{describe(self.annotation)}] from {self.source}>"
+
+    def _refuse(self, use: str, advice: str) -> NoReturn:
+        raise BuildError(f"the future from {self.source} has no value yet, so it cannot be {use}; {advice}")
+
+    def __bool__(self) -> bool:
+        self._refuse("used as a boolean", "decide inside a step, or on the workflow's input")
+
+    if not TYPE_CHECKING:  # Hidden, so that type checkers refuse these uses too.
+
+        def __iter__(self):
+            self._refuse("iterated", "use step.for_each(future)")
+
+        def __getitem__(self, key):
+            self._refuse("indexed", "use future.field(path)")
+
+
+def gather(*futures: Future[T]) -> Future[list[T]]:
+    """One future of the list of these futures' values, in this order."""
+    draft = current_draft("gather()")
+    for future in futures:
+        draft.check_future(future, "each argument of gather()")
+    annotation = list_of(union_of(future.annotation for future in futures))
+    sources = list(dict.fromkeys(future.source for future in futures))
+    source = f"gather({', '.join(sources[:3])}{', ...' if len(sources) > 3 else ''})"
+    return Future(draft, gathered(future.reference for future in futures), annotation, source)

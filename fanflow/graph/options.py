@@ -1,0 +1,71 @@
+"""The keyword options of steps and nodes, and the checks that they share."""
+
+import re
+import reprlib
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from fanflow.errors import BuildError
+from fanflow.graph.durations import Duration
+from fanflow.graph.plan import OnDepFailure, OnItemFailure
+from fanflow.graph.suggestions import suggest
+
+if TYPE_CHECKING:
+    from fanflow.graph.future import Future
+
+MAX_NAME_LENGTH = 200
+MAX_STORED_INTEGER = 2**31 - 1
+_ITEM_ID = re.compile(r"\[\d+\]$")
+
+
+class StepOptions(TypedDict, total=False):
+    name: str | None
+    aliases: Iterable[str]
+    version: int
+    max_attempts: int
+    retry_on: type[BaseException] | Iterable[type[BaseException]] | None
+    backoff: Duration | Callable[[int], Duration] | None
+    timeout: Duration | None
+    queue: str | None
+    priority: int | None
+    retention: Duration | None
+    max_reclaims: int
+    commit_each: bool
+
+
+class NodeOptions(TypedDict, total=False):
+    id: str | None
+    after: "Future[Any] | Iterable[Future[Any]] | None"
+    on_dep_failure: OnDepFailure
+
+
+class FanOutOptions(NodeOptions, total=False):
+    max_parallel: int | None
+    on_item_failure: OnItemFailure
+
+
+def check_option_names(given: Iterable[str], known: Collection[str], owner: str) -> None:
+    for option in given:
+        if option not in known:
+            raise BuildError(f"{owner} has no option {option!r}; {suggest(option, known)}")
+
+
+def checked_name(name: object, what: str) -> str:
+    if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= MAX_NAME_LENGTH):
+        raise BuildError(
+            f"{what} must be printable text of 1 to {MAX_NAME_LENGTH} characters, not {reprlib.repr(name)}"
+        )
+    if _ITEM_ID.search(name):
+        raise BuildError(f"{what} cannot be {name!r}: the form name[3] is kept for items; drop the brackets")
+    return str.__str__(name)  # The text itself, also of an enum member.
+
+
+def checked_integer(number: object, what: str, lowest: int, highest: int = MAX_STORED_INTEGER) -> int:
+    if isinstance(number, bool) or not isinstance(number, int) or not lowest <= number <= highest:
+        raise BuildError(f"{what} must be an integer from {lowest} to {highest}, not {reprlib.repr(number)}")
+    return int(number)
+
+
+def check_choice(choice: object, what: str, choices: tuple[str, ...]) -> None:
+    if choice not in choices:
+        raise BuildError(f"{what} must be {' or '.join(map(repr, choices))}, not {reprlib.repr(choice)}")

@@ -1,0 +1,112 @@
+"""Where a node's input comes from, as plain data that is stored with the graph.
+
+Resolving works on JSON text alone, so it needs none of the application's code.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from pydantic_core import SchemaSerializer, core_schema
+
+from fanflow.errors import BuildError, InvalidValue
+from fanflow.graph.annotations import follow, list_of, union_of
+
+Reference: TypeAlias = dict[str, Any]
+"""`{"literal": JSON text}`, `{"node": name}` with an optional `"path"`, or `{"gather": [references]}`."""
+
+_to_json = SchemaSerializer(core_schema.any_schema(), {"ser_json_inf_nan": "constants"}).to_json
+
+
+def literal(text: str) -> Reference:
+    return {"literal": text}
+
+
+def output_of(node: str) -> Reference:
+    return {"node": node}
+
+
+def gathered(references: Iterable[Reference]) -> Reference:
+    return {"gather": list(references)}
+
+
+def part_of(reference: Reference, path: tuple[str, ...]) -> Reference:
+    if not path:
+        return reference
+    if "node" in reference:
+        return {"node": reference["node"], "path": [*reference.get("path", ()), *path]}
+    members = reference["gather"]
+    if not _has(members, path[0]):
+        raise BuildError(f"a gather of {len(members)} futures has no field {path[0]!r}; give an index from 0")
+    return part_of(members[int(path[0])], path[1:])
+
+
+def nodes_in(reference: Reference) -> Iterator[str]:
+    if "node" in reference:
+        yield reference["node"]
+    for member in reference.get("gather", ()):
+        yield from nodes_in(member)
+
+
+def resolve(reference: Reference, outputs: Mapping[str, str]) -> str:
+    """The JSON text of the value, given that of each node's output."""
+    if "literal" in reference:
+        return str(reference["literal"])
+    if "gather" in reference:
+        return f"[{','.join(resolve(member, outputs) for member in reference['gather'])}]"
+    node = reference["node"]
+    if "path" not in reference:
+        return outputs[node]
+    value = _parse(outputs[node])
+    for key in reference["path"]:
+        if not _has(value, key):
+            raise InvalidValue(
+                f"the output of {node!r} has no field {'.'.join(reference['path'])!r}: {key!r} is missing "
+                f"from {_kind(value)}; return it from that step, or change the path"
+            )
+        value = value[int(key) if isinstance(value, list) else key]
+    return _to_json(value).decode()
+
+
+def split_items(text: str) -> list[str]:
+    """The JSON text of each element of a list. `null` counts as an empty one."""
+    items = _parse(text)
+    if items is None:
+        return []
+    if not isinstance(items, list):
+        raise InvalidValue(
+            f"a fan-out needs a list but got {_kind(items)}; return a list from the step before"
+        )
+    if set(map(type, items)) == {int}:
+        return list(map(repr, items))
+    return [_to_json(item).decode() for item in items]
+
+
+def type_of(reference: Reference, output_type: Callable[[str], Any]) -> Any:
+    """The annotation of the value, given that of each node's output. `Any` when it is unknown."""
+    if "literal" in reference:
+        return Any
+    if "gather" in reference:
+        return list_of(union_of(type_of(member, output_type) for member in reference["gather"]))
+    annotation = output_type(reference["node"])
+    try:
+        return follow(annotation, tuple(reference.get("path", ())))[1]
+    except BuildError:  # The step's annotation has changed since the run was built.
+        return Any
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidValue(f"a stored value cannot be read as JSON: {error}") from None
+
+
+def _has(value: object, key: str) -> bool:
+    if isinstance(value, list):
+        return key.isdecimal() and int(key) < len(value)
+    return isinstance(value, dict) and key in value
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"

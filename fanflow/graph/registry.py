@@ -1,0 +1,125 @@
+"""The steps and workflows that an application has included, by name."""
+
+import importlib
+import inspect
+import threading
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from fanflow.errors import BuildError, ConfigurationError, UnknownStep
+from fanflow.graph.step import Step
+from fanflow.graph.workflow import Workflow
+
+Includable: TypeAlias = Step[Any] | Workflow[Any] | ModuleType | str
+
+
+class Registry:
+    """Modules are scanned on first use and after each miss, as one may still be running its own top level."""
+
+    def __init__(self, include: Iterable[Includable] = ()) -> None:
+        self._lock = threading.Lock()
+        self._modules: list[ModuleType | str] = []
+        self._steps: dict[tuple[str, int], Step[Any]] = {}
+        self._workflows: dict[str, Workflow[Any]] = {}
+        self._scanned = False
+        self.add(*([include] if isinstance(include, str) or not isinstance(include, Iterable) else include))
+
+    def add(self, *things: Includable) -> None:
+        for thing in things:
+            if isinstance(thing, Step | Workflow):
+                self._register(thing)
+            elif isinstance(thing, ModuleType | str):
+                self._modules.append(thing)
+                self._scanned = False
+            else:
+                raise BuildError(
+                    f"include takes steps, workflows, modules and module names, not {thing!r}; "
+                    "decorate a function with @step or @workflow"
+                )
+
+    def load(self) -> None:
+        """Imports the included modules, and registers what they hold by now."""
+        # No lock is held over an import: another thread may be inside that module, and about to call this.
+        for module in map(_imported, list(self._modules)):
+            for value in list(vars(module).values()):
+                # isinstance would wake lazy proxies, such as Flask's request and Django's settings.
+                if issubclass(type(value), Step | Workflow):
+                    self._register(value)
+        self._scanned = True
+
+    def find(self, name: str, version: int) -> Step[Any] | None:
+        if not self._scanned or (name, version) not in self._steps:
+            self.load()
+        return self._steps.get((name, version))
+
+    def require(self, step: Step[Any]) -> None:
+        found = self.find(step.name, step.version)
+        if found is step:
+            return
+        if found is None:
+            versions = [str(version) for name, version in self.step_keys() if name == step.name]
+            others = f" (only at version {', '.join(versions)})" if versions else ""
+            raise UnknownStep(
+                f"step {step.name!r} is not registered at version {step.version}{others}; "
+                f"add it, or its module {step.__module__!r}, to include=[...]"
+            )
+        # A script that is also imported by name holds each step twice, with equal code.
+        if found.name == step.name and _code(found) != _code(step):
+            raise UnknownStep(
+                f"step {step.name!r} version {step.version} is registered as {_origin(found)}, "
+                f"so {_origin(step)} would never run; give it another name and add it to include=[...]"
+            )
+
+    def find_workflow(self, name: str) -> Workflow[Any] | None:
+        if not self._scanned or name not in self._workflows:
+            self.load()
+        return self._workflows.get(name)
+
+    def workflows(self) -> list[Workflow[Any]]:
+        self.load()
+        with self._lock:
+            return list(self._workflows.values())
+
+    def step_keys(self) -> list[tuple[str, int]]:
+        """Every name and alias, with its version."""
+        self.load()
+        with self._lock:
+            return sorted(self._steps)
+
+    def _register(self, thing: Step[Any] | Workflow[Any]) -> None:
+        with self._lock:
+            if isinstance(thing, Workflow):
+                if (rival := self._workflows.setdefault(thing.name, thing)) is not thing:
+                    raise BuildError(
+                        f"two workflows are named {thing.name!r}: {_origin(rival)} and {_origin(thing)}; "
+                        "rename one with @workflow(name=...)"
+                    )
+                return
+            keys = [(name, thing.version) for name in (thing.name, *thing.aliases)]
+            for name, version in keys:
+                if (other := self._steps.get((name, version), thing)) is not thing:
+                    raise BuildError(
+                        f"two steps are named {name!r} at version {version}: {_origin(other)} and "
+                        f"{_origin(thing)}; give one another name or version in @step(...)"
+                    )
+            self._steps.update(dict.fromkeys(keys, thing))
+
+
+def _imported(module: ModuleType | str) -> ModuleType:
+    if isinstance(module, ModuleType):
+        return module
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigurationError(
+            f"the included module {module!r} cannot be imported: {error}. Check its name and the Python path"
+        ) from error
+
+
+def _code(step: Step[Any]) -> object:
+    return getattr(inspect.unwrap(step.function), "__code__", step.function)
+
+
+def _origin(thing: Step[Any] | Workflow[Any]) -> str:
+    return f"{thing.__module__}.{getattr(thing, '__qualname__', thing.name)}"

@@ -1,0 +1,150 @@
+"""A step: a function, and the options that say how it is run."""
+
+# The overloads go from narrow to wide on purpose.
+# mypy: disable-error-code="overload-overlap"
+
+import functools
+import inspect
+import random
+import reprlib
+from collections.abc import Callable, Coroutine, Iterable
+from types import NoneType
+from typing import TYPE_CHECKING, Any, Never, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from fanflow.errors import BuildError
+from fanflow.graph.codec import Codec
+from fanflow.graph.durations import to_seconds
+from fanflow.graph.options import StepOptions, check_option_names, checked_integer, checked_name
+from fanflow.graph.signature import Signature, name_of
+from fanflow.graph.step_calls import StepCalls
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F_co = TypeVar("F_co", covariant=True)
+
+MAX_DEFAULT_BACKOFF = 600.0
+_JITTER = 0.25
+
+
+class Step(StepCalls[F_co]):
+    """Made by `@step`. Its type parameter is the function's type, as in `Step[Callable[[Item], Result]]`."""
+
+    def __init__(self, function: Callable[..., Any], **options: Unpack[StepOptions]) -> None:
+        check_option_names(options, StepOptions.__optional_keys__, "@step")
+        self.name = name_of(function, options.get("name"), "step")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.signature = Signature(function, f"step {self.name!r}")
+        self.is_async = inspect.iscoroutinefunction(function)
+
+        of = f"of step {self.name!r}"
+        aliases = _one_or_several(options.get("aliases", ()))
+        self.aliases = tuple(checked_name(alias, f"an alias {of}") for alias in aliases)
+        self.version = checked_integer(options.get("version", 1), f"version {of}", 1)
+        self.max_attempts = checked_integer(options.get("max_attempts", 3), f"max_attempts {of}", 1)
+        self.max_reclaims = checked_integer(options.get("max_reclaims", 3), f"max_reclaims {of}", 0)
+        self.retry_on = _exception_classes(options.get("retry_on"), f"retry_on {of}")
+
+        queue, priority = options.get("queue"), options.get("priority")
+        self.queue = None if queue is None else checked_name(queue, f"queue {of}")
+        self.priority = None if priority is None else checked_integer(priority, f"priority {of}", 0, 9)
+
+        timeout, retention, backoff = options.get("timeout"), options.get("retention"), options.get("backoff")
+        self.timeout = None if timeout is None else to_seconds(timeout, f"timeout {of}")
+        if self.timeout == 0:
+            raise BuildError(f"timeout {of} must be more than 0; leave it out for no timeout")
+        self.retention = None if retention is None else to_seconds(retention, f"retention {of}")
+        if backoff is None:
+            backoff = _exponential_backoff
+        self._backoff = backoff if callable(backoff) else to_seconds(backoff, f"backoff {of}")
+
+        commit_each = options.get("commit_each", False)
+        if not isinstance(commit_each, bool):
+            raise BuildError(f"commit_each {of} must be True or False, not {reprlib.repr(commit_each)}")
+        # Work that must never repeat cannot share a claim with other work.
+        self.commit_each = commit_each or self.max_reclaims == 0
+
+    @functools.cached_property
+    def input_codecs(self) -> tuple[Codec, ...]:
+        return self.signature.input_codecs
+
+    @functools.cached_property
+    def output_codec(self) -> Codec:
+        return self.signature.output_codec
+
+    @property
+    def output_type(self) -> Any:
+        return self.signature.output_type
+
+    @functools.cached_property
+    def is_action(self) -> bool:
+        return self.output_type is NoneType
+
+    def backoff_after(self, attempt: int) -> float:
+        """Seconds to wait once that attempt, counted from 1, has failed."""
+        if not callable(self._backoff):
+            return self._backoff
+        return to_seconds(self._backoff(attempt), f"what the backoff of step {self.name!r} returns")
+
+    def __call__(self: "Step[Callable[P, R]]", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls the plain function."""
+        result: R = self.function(*args, **kwargs)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<Step {self.name!r} version {self.version}>"
+
+
+if TYPE_CHECKING:
+
+    class AsyncStep(Step[F_co]):
+        """Typed by what it gives once awaited, so that only a direct call differs from other steps."""
+
+        def __call__(  # type: ignore[override]
+            self: "AsyncStep[Callable[P, R]]", /, *args: P.args, **kwargs: P.kwargs
+        ) -> Coroutine[Any, Any, R]: ...
+
+
+class StepDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Never], /) -> Step[Callable[P, Any]]: ...
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> "AsyncStep[Callable[P, R]]": ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Step[Callable[P, R]]: ...
+
+
+# The first overload keeps a function that returns Any from being taken for an async one.
+@overload
+def step(function: Callable[P, Never], /, **options: Unpack[StepOptions]) -> Step[Callable[P, Any]]: ...
+@overload
+def step(
+    function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[StepOptions]
+) -> "AsyncStep[Callable[P, R]]": ...
+@overload
+def step(function: Callable[P, R], /, **options: Unpack[StepOptions]) -> Step[Callable[P, R]]: ...
+@overload
+def step(**options: Unpack[StepOptions]) -> StepDecorator: ...
+def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOptions]) -> Any:
+    """Declares a step, as `@step` or `@step(max_attempts=5, ...)`."""
+    return functools.partial(Step, **options) if function is None else Step(function, **options)
+
+
+def _exponential_backoff(attempt: int) -> float:
+    # Jitter comes after the cap, so that items which failed together never retry together.
+    seconds = min(2.0 ** min(attempt - 1, 32), MAX_DEFAULT_BACKOFF)
+    return seconds * (1 + _JITTER * random.random())
+
+
+def _one_or_several(given: object) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def _exception_classes(given: object, what: str) -> tuple[type[BaseException], ...] | None:
+    if given is None:
+        return None
+    classes = _one_or_several(given)
+    for cls in classes:
+        if not (isinstance(cls, type) and issubclass(cls, BaseException)):
+            raise BuildError(f"{what} must be an exception class or several, not {reprlib.repr(cls)}")
+    return classes

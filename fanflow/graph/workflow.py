@@ -1,0 +1,60 @@
+"""A workflow: a function that builds a graph of steps from one input."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import NoneType
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from fanflow.errors import BuildError
+from fanflow.graph.codec import Codec, codec_for
+from fanflow.graph.future import Future
+from fanflow.graph.signature import Signature, name_of
+
+P = ParamSpec("P")
+Returned = TypeVar("Returned", bound=Future[Any] | None)
+F_co = TypeVar("F_co", covariant=True)
+
+
+class Workflow(Generic[F_co]):
+    """Made by `@workflow`. Its type parameter is the function's: `Workflow[Callable[[A], Future[R]]]`."""
+
+    def __init__(self, function: Callable[..., Any], *, name: str | None = None) -> None:
+        self.name = name_of(function, name, "workflow")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        owner = f"workflow {self.name!r}"
+        self.signature = Signature(function, owner)
+        if inspect.iscoroutinefunction(function):
+            raise BuildError(f"{owner} only builds a graph, so it cannot be async; use a plain def")
+        if len(self.signature.input_names) > 1:
+            raise BuildError(f"{owner} can take one input or none; put its inputs in one model or dataclass")
+
+    @property
+    def input_codec(self) -> Codec:
+        """That of None, for a workflow that takes nothing."""
+        codecs = self.signature.input_codecs
+        return codecs[0] if codecs else codec_for(NoneType)
+
+    def __call__(self: "Workflow[Callable[P, Returned]]", /, *args: P.args, **kwargs: P.kwargs) -> Returned:
+        """Calls the plain function, which adds its nodes to the workflow that is being built."""
+        result: Returned = self.function(*args, **kwargs)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<Workflow {self.name!r}>"
+
+
+class WorkflowDecorator(Protocol):
+    def __call__(self, function: Callable[P, Returned], /) -> Workflow[Callable[P, Returned]]: ...
+
+
+@overload
+def workflow(
+    function: Callable[P, Returned], /, *, name: str | None = None
+) -> Workflow[Callable[P, Returned]]: ...
+@overload
+def workflow(*, name: str | None = None) -> WorkflowDecorator: ...
+def workflow(function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+    """Declares a workflow, as `@workflow` or `@workflow(name=...)`."""
+    return functools.partial(Workflow, name=name) if function is None else Workflow(function, name=name)
