@@ -86,7 +86,7 @@ class Draft:
         if not isinstance(value, Future):
             return _encode_literal(step, position, codec, value)
         self.check_future(value, "an input")
-        if conflicts(value.annotation, codec.annotation):
+        if any(conflicts(given, codec.annotation) for given in value.must_fit):
             raise _mismatch(step, position, f"{value.source} gives {describe(value.annotation)}")
         return value.reference
 
@@ -100,13 +100,12 @@ class Draft:
                 f"not {type(items).__name__}; make a list of the items"
             )
         self.check_future(items, "the items")
-        given = item_type(items.annotation)
-        if given is None:
+        if item_type(items.annotation) is None:
             raise BuildError(
                 f"{step.name}.for_each() needs a list of {describe(wanted)}, but {items.source} gives "
                 f"{describe(items.annotation)}; return a list there, or pick one out with field()"
             )
-        if conflicts(given, wanted):
+        if any(conflicts(item_type(given), wanted) for given in items.must_fit):
             raise _mismatch(step, 0, f"{items.source} gives {describe(items.annotation)} as the items")
         return items.reference
 

@@ -29,7 +29,7 @@ def current_draft(call: str) -> "Draft":
 class Future(Generic[R_co]):
     """The output of a node, a part of one, or a list of such. Pass it to a step, or return it."""
 
-    __slots__ = ("annotation", "draft", "reference", "source")
+    __slots__ = ("annotation", "draft", "must_fit", "reference", "source")
 
     def __init__(self, draft: "Draft", reference: Reference, annotation: Any, source: str) -> None:
         self.draft = draft
@@ -37,6 +37,8 @@ class Future(Generic[R_co]):
         self.annotation = annotation
         self.source = source
         """What gives the value, in words for errors."""
+        self.must_fit: tuple[Any, ...] = (annotation,)
+        """What an input has to accept. A gather is sure to hold each member's type, which a union is not."""
 
     @overload
     def field(self, path: str, as_type: type[T]) -> "Future[T]": ...
@@ -85,4 +87,8 @@ def gather(*futures: Future[T]) -> Future[list[T]]:
     annotation = list_of(union_of(future.annotation for future in futures))
     sources = list(dict.fromkeys(future.source for future in futures))
     source = f"gather({', '.join(sources[:3])}{', ...' if len(sources) > 3 else ''})"
-    return Future(draft, gathered(future.reference for future in futures), annotation, source)
+    joined: Future[list[T]] = Future(draft, gathered(f.reference for f in futures), annotation, source)
+    joined.must_fit = tuple(list_of(member) for future in futures for member in future.must_fit) or (
+        annotation,
+    )
+    return joined

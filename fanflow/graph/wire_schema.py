@@ -50,9 +50,11 @@ class WireSchema:
             node["config"] = {**node.get("config", {}), **WIRE_CONFIG}
         if node["type"] == "generator":  # Iterable[X] would be validated lazily, and could be read only once.
             node = {key: node[key] for key in ("items_schema", "ref") if key in node} | {"type": "list"}
-        fields = node.get("fields", ())
-        for name, field in fields.items() if isinstance(fields, dict) else ((f["name"], f) for f in fields):
-            _store_by_name(name, field)
+        if node["type"] in ("model-fields", "typed-dict"):
+            for name, field in node["fields"].items():
+                _store_by_name(name, field)
+        elif node["type"] == "dataclass-field":
+            _store_by_name(node["name"], node)
         if _masks_secret(node.get("serialization", {}).get("function")):
             node["serialization"] = {"type": "function-plain", "function": _reveal}
         return node
