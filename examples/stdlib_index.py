@@ -96,7 +96,7 @@ def report(modules: list[Module], top: int) -> Report:
 
 
 @workflow
-def index(request: Request | None) -> Future[Report]:
+def index(request: Request | None = None) -> Future[Report]:
     request = request or Request()
     paths = discover.do(request)
     modules = parse.for_each(paths, request.root, max_parallel=4)

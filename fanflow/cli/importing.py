@@ -1,0 +1,68 @@
+"""Finds the object behind `module:name` or `path.py:name`."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from fanflow.cli.exits import Failure
+from fanflow.cli.printing import stdout_to_stderr
+
+
+def import_object(reference: str) -> tuple[ModuleType, object]:
+    location, _, name = reference.rpartition(":")
+    if not location or not name:
+        raise Failure(f"{reference!r} does not name an object. Write module:name or path.py:name.")
+    module = _import(location)
+    if not hasattr(module, name):
+        raise Failure(f"{location} has nothing named {name!r}. Check the part after the colon.")
+    return module, getattr(module, name)
+
+
+def _import(location: str) -> ModuleType:
+    is_file = location.endswith(".py")
+    if is_file and not Path(location).is_file():
+        raise Failure(f"There is no file {location}. Check the path.")
+    _make_importable(Path.cwd())
+    try:
+        with stdout_to_stderr():
+            return _import_file(Path(location).resolve()) if is_file else importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        raise Failure(
+            f"Cannot import {location}: {type(error).__name__}: {error}{_where(error)}\n"
+            "Fix that, or run this from the directory and the environment of your application."
+        ) from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    root = path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    _make_importable(root)
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    if root != path.parent:
+        return importlib.import_module(name)
+
+    if loaded := sys.modules.get(name):
+        if Path(getattr(loaded, "__file__", None) or "").resolve() == path:
+            return loaded
+        # A script may share its name with a module in use, such as queue.py.
+        name = f"fanflow_script_{name}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader, "a .py file always has a loader"
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _make_importable(directory: Path) -> None:
+    if str(directory) not in sys.path:
+        sys.path.insert(0, str(directory))
+
+
+def _where(error: BaseException) -> str:
+    """The line of the imported code that led to the error."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

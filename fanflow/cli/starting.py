@@ -1,0 +1,170 @@
+"""The commands that start a run."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import fanflow
+from fanflow.cli import parameters
+from fanflow.cli.exits import Exit, Failure
+from fanflow.cli.importing import import_object
+from fanflow.cli.printing import LogPrinter, note, print_json, print_json_text, stdout_to_stderr
+from fanflow.cli.progress import follow, raise_if_unsuccessful
+from fanflow.cli.target import Target
+from fanflow.errors import FanflowError
+
+if TYPE_CHECKING:
+    from fanflow import Fanflow, Run, Workflow
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The arguments that `run` and `submit` share."""
+
+    workflow: str
+    input: str | None
+    key: str | None
+    deadline: timedelta | None
+    tags: tuple[str, ...]
+
+    def to_app(self, flow: Fanflow) -> Run[Any]:
+        if registered := flow.registry.find_workflow(self.workflow):
+            return self.to(flow, registered)
+        if ":" not in self.workflow:
+            known = sorted(workflow.name for workflow in flow.registry.workflows())
+            names = ", ".join(known) or "none; add them to its `include`"
+            raise Failure(f"The application has no workflow {self.workflow!r}. It has: {names}.")
+        _, workflow = self.import_workflow()
+        return self.to(flow, workflow)
+
+    def import_workflow(self) -> tuple[ModuleType, Workflow[Any]]:
+        module, found = import_object(self.workflow)
+        if not isinstance(found, fanflow.Workflow):
+            raise Failure(f"{self.workflow} is not a workflow. Name a function that has @workflow.")
+        return module, found
+
+    def to(self, flow: Fanflow, workflow: Workflow[Any]) -> Run[Any]:
+        try:
+            inputs = self._inputs(workflow)
+            return flow.submit(workflow, *inputs, key=self.key, deadline=self.deadline, tags=self.tags)
+        except (FanflowError, Failure):
+            raise
+        except Exception as error:
+            # The workflow's own function runs at submit, and may refuse its input in any way.
+            raise Failure(f"Cannot submit {workflow.name}: {type(error).__name__}: {error}") from error
+
+    def _inputs(self, workflow: Workflow[Any]) -> tuple[Any, ...]:
+        if self.input is None:
+            return ()
+        if not workflow.signature.input_names:
+            raise Failure(f"{workflow.name} takes no input. Leave INPUT out.")
+        text = parameters.read_input(self.input)
+        try:
+            return (workflow.input_codec.decode(text),)
+        except ValueError as error:
+            raise Failure(_not_json(text) or f"The input does not fit {workflow.name}: {error}") from error
+
+
+def _not_json(text: str) -> str | None:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return f"The input is not JSON: {error}. Put strings in double quotes, or give a file as @path."
+    return None
+
+
+def _submission_parameters(command: Callable[..., None]) -> Callable[..., None]:
+    text, duration = parameters.text, parameters.duration
+    for parameter in reversed(
+        [
+            click.argument("workflow"),
+            click.argument("input", required=False, type=text),
+            click.option("--key", type=text, help="Start the run only if none has this key."),
+            click.option(
+                "--deadline", type=duration, metavar="DURATION", help="Fail the run after this long."
+            ),
+            click.option("--tag", "tags", type=text, multiple=True, help="Label the run. May be repeated."),
+        ]
+    ):
+        command = parameter(command)
+    return command
+
+
+@click.command()
+@_submission_parameters
+@parameters.json_option
+def submit(as_json: bool, **arguments: Any) -> None:
+    """Start a run and print its id.
+
+    INPUT is JSON, @file, or - for standard input.
+    """
+    with stdout_to_stderr():
+        started = Submission(**arguments).to_app(Target.current().app())
+    if as_json:
+        print_json(started.status())
+    else:
+        click.echo(started.id)
+
+
+@click.command()
+@_submission_parameters
+@parameters.timeout_option
+@parameters.quiet_option
+@click.option(
+    "--concurrency", type=click.IntRange(1), default=4, show_default=True, help="Threads in embedded mode."
+)
+@click.option("--traceback", "tracebacks", is_flag=True, help="Show the tracebacks of handlers that raise.")
+@click.option("--json", is_flag=True, expose_value=False, help="Changes nothing: the result is always JSON.")
+def run(timeout: timedelta | None, quiet: bool, concurrency: int, tracebacks: bool, **arguments: Any) -> None:
+    """Run a workflow and print its result as JSON.
+
+    WORKFLOW is path.py:name or module:name, and runs in this process with no servers. With --app it may be
+    a registered name, and runs on the application's workers. INPUT is JSON, @file, or - for standard input.
+    """
+    target, submission = Target.current(), Submission(**arguments)
+    if tracebacks:
+        logging.lastResort = LogPrinter(tracebacks=True)
+    with stdout_to_stderr():
+        if target.get_app:
+            started = submission.to_app(target.app())
+            result = _result(started, timeout, quiet, f"Run {started.id} goes on; `cancel` would end it.")
+        else:
+            result = _run_embedded(target, submission, concurrency, timeout, quiet)
+    print_json_text(result)
+
+
+def _run_embedded(
+    target: Target, submission: Submission, concurrency: int, timeout: timedelta | None, quiet: bool
+) -> str:
+    module, workflow = submission.import_workflow()
+    path = target.embedded_path()
+    with target.embedded([module, workflow], concurrency) as flow:
+        started = submission.to(flow, workflow)
+        fate = f"Run {started.id} is kept in {path}." if path else "Cancelling the run."
+        try:
+            return _result(
+                started, timeout, quiet, f"{fate} Press Ctrl-C again not to wait for its handlers."
+            )
+        finally:
+            if not path and not started.status().state.final:
+                # Nothing could ever take this run up again, so its handlers are told to stop.
+                started.cancel()
+
+
+def _result(started: Run[Any], timeout: timedelta | None, quiet: bool, if_interrupted: str) -> str:
+    try:
+        if not quiet:
+            note(f"Run {started.id}")
+        raise_if_unsuccessful(follow(started, timeout, quiet))
+    except KeyboardInterrupt:
+        note(f"Interrupted. {if_interrupted}")
+        raise click.exceptions.Exit(Exit.INTERRUPTED) from None
+    return started.output_json()

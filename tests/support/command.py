@@ -1,0 +1,21 @@
+"""Runs the `fanflow` program, in a process of its own or, more quickly, in the test's."""
+
+import subprocess
+import sys
+
+from click.testing import CliRunner, Result
+
+from fanflow.cli.groups import standalone
+from tests.support.process import REPOSITORY
+
+PROGRAM = (sys.executable, "-m", "fanflow")
+
+
+def run_program(*arguments: str, cwd=REPOSITORY, **options) -> subprocess.CompletedProcess[str]:
+    command = [*PROGRAM, *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, encoding="utf-8", timeout=100, **options)
+
+
+def invoke(*arguments: str, group=standalone, **options) -> Result:
+    """An exception that would have shown as a traceback fails the test."""
+    return CliRunner().invoke(group, arguments, catch_exceptions=False, **options)
