@@ -98,7 +98,7 @@ def codec_for(annotation: Any) -> Codec:
     return _cached_codec(annotation)
 
 
-def _safe_types(annotation: Any) -> frozenset[type]:
+def _safe_types(annotation: Any) -> frozenset[object]:
     """The types whose values are sure to come back unchanged, and so need no reading back."""
     if annotation is Any:
         return _JSON_SCALARS

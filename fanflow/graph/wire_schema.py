@@ -76,8 +76,9 @@ def _store_by_name(name: str, field: dict[str, Any]) -> None:
 
 def _is_frozen(node: dict[str, Any]) -> bool:
     is_open = node.get("config", {}).get("extra_fields_behavior") == "allow"
+    frozen = node["cls"].__dataclass_params__.frozen if node["type"] == "dataclass" else node.get("frozen")
     # Both hooks can attach attributes that the schema does not show.
-    return bool(node.get("frozen")) and not (is_open or node.get("post_init") or node.get("custom_init"))
+    return bool(frozen) and not (is_open or node.get("post_init") or node.get("custom_init"))
 
 
 def _masks_secret(function: Any) -> bool:

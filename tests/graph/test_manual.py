@@ -1,0 +1,28 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from fanflow.errors import BuildError
+from fanflow.graph.builder import NO_INPUT, build
+from fanflow.graph.registry import Registry
+from fanflow.graph.workflow import workflow
+
+PAGE = (Path(__file__).parents[2] / "docs" / "workflows.md").read_text()
+
+
+def test_the_examples_build_and_the_error_reads_as_shown(tmp_path):
+    script = tmp_path / "examples.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)))
+    names = runpy.run_path(str(script))
+    discover, count, total = names["discover"], names["count"], names["total"]
+    registry = Registry([discover, count, total])
+
+    plan = build(names["search_two"], {"folder": tmp_path}, registry)
+    assert [node.name for node in plan.nodes] == ["count", "discover", "count-2", "total", "total-2"]
+    assert [count(file, "@workflow") for file in discover(tmp_path).files] == [2]
+
+    with pytest.raises(BuildError) as caught:
+        build(workflow(lambda: total.do(discover.do(tmp_path))), NO_INPUT, registry)
+    assert str(caught.value) in PAGE

@@ -1,0 +1,118 @@
+"""Read by mypy and pyright, never run. They must refuse the marked lines, and no other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, assert_type
+
+from fanflow import Future, Step, Workflow, gather, step, workflow
+
+
+@dataclass
+class Item:
+    size: int
+
+
+class Large(Item):
+    pass
+
+
+@step
+def discover(root: str) -> list[Item]:
+    return []
+
+
+@step
+def large() -> list[Large] | None:
+    return None
+
+
+@step(max_attempts=5, timeout=30, retry_on=(OSError,), backoff=lambda attempt: attempt * 2)
+def weigh(item: Item, factor: float = 1.0) -> int:
+    return item.size
+
+
+@step
+async def fetch(number: int) -> str:
+    return ""
+
+
+@step(queue="io")
+async def send(text: str) -> None:
+    pass
+
+
+@step
+def log(number: int, prefix: str) -> None:
+    pass
+
+
+@step
+def total(numbers: list[int]) -> int:
+    return 0
+
+
+@step
+def loose(value: int) -> Any:
+    return value
+
+
+@workflow
+def right(root: str) -> Future[int]:
+    items = assert_type(discover.do(root), Future[list[Item]])
+    sizes = assert_type(weigh.for_each(items, 2, max_parallel=8), Future[list[int]])
+    weigh.for_each(large.do(), weigh.do(Large(1)))
+    weigh.for_each((Item(1), Large(2)), on_item_failure="drain")
+    texts = assert_type(fetch.for_each(range(3)), Future[list[str]])
+    text = assert_type(fetch.do(1), Future[str])
+    sent = assert_type(send.for_each(texts), Future[None])
+    assert_type(log.for_each([1, 2], text, after=[sent, text]), Future[None])
+    assert_type(send.do("a", after=sent), Future[None])
+    assert_type(gather(text, text), Future[list[str]])
+    assert_type(items.field("0.size", as_type=int), Future[int])
+    total.do(items.field("0.sizes", as_type=list[int]))
+    total.do(loose.for_each([1]))
+    total.do(loose.do(1))
+    fetch.for_each(gather(total.do([1]), total.do(sizes)))
+    return total.do(sizes, id="sum")
+
+
+@workflow(name="other")
+def wrong(root: str) -> Future[str]:
+    items = discover.do(root)
+    discover.do(3)  # refused
+    discover.do()  # refused
+    discover.do("a", "b")  # refused
+    discover.do("a", max_parallel=2)  # refused
+    discover.do("a", on_dep_failure="ignore")  # refused
+    discover.do("a", after="b")  # refused
+    weigh.do(items)  # refused
+    total.do(items)  # refused
+    total.do([total.do([])])  # refused
+    total.do(gather(fetch.do(1)))  # refused
+    total.do(log.for_each([1], "a"))  # refused
+    fetch.do("1")  # refused
+    fetch.for_each(items)  # refused
+    fetch.for_each(["1"])  # refused
+    fetch.for_each(b"12")  # refused
+    fetch.for_each({1})  # refused
+    fetch.for_each({1: 2})  # refused
+    send.for_each("abc")  # refused
+    send.for_each(fetch.do(1))  # refused
+    weigh.for_each(items, "2")  # refused
+    log.for_each([1])  # refused
+    list(items)  # refused
+    return total.do([1])  # refused
+
+
+async def direct_calls() -> None:
+    assert_type(weigh(Item(1), factor=2), int)
+    assert_type(await fetch(1), str)
+    loose(1).anything()
+    weigh("item")  # refused
+    await fetch("1")  # refused
+
+
+step(max_attempts="5")  # refused
+a_step: Step[Callable[[int], str]] = fetch
+a_workflow: Workflow[Callable[[str], Future[int]]] = right
+not_that_workflow: Workflow[Callable[[int], Future[int]]] = right  # refused
