@@ -76,7 +76,12 @@ def _store_by_name(name: str, field: dict[str, Any]) -> None:
 
 def _is_frozen(node: dict[str, Any]) -> bool:
     is_open = node.get("config", {}).get("extra_fields_behavior") == "allow"
-    frozen = node["cls"].__dataclass_params__.frozen if node["type"] == "dataclass" else node.get("frozen")
+    cls = node["cls"]
+    frozen = (
+        getattr(cls, "model_config", {}).get("frozen")
+        if node["type"] == "model"
+        else cls.__dataclass_params__.frozen
+    )
     # Both hooks can attach attributes that the schema does not show.
     return bool(frozen) and not (is_open or node.get("post_init") or node.get("custom_init"))
 
