@@ -1,0 +1,82 @@
+"""Durable, typed task graphs and fan-outs for Celery."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fanflow.errors import (
+    BuildError,
+    Cancelled,
+    ConfigurationError,
+    DatabaseUnavailable,
+    FanflowError,
+    InvalidState,
+    InvalidValue,
+    PayloadTooLarge,
+    Permanent,
+    RunNotCompleted,
+    RunNotFound,
+    SchemaOutdated,
+    StepLost,
+    TooManyItems,
+    UnknownNode,
+    UnknownStep,
+)
+from fanflow.graph.durations import Duration
+from fanflow.graph.future import Future, gather
+from fanflow.graph.step import Step, step
+from fanflow.graph.workflow import Workflow, workflow
+from fanflow.reports import Event, Progress, RunStatus, StepStatus
+from fanflow.states import ErrorKind, EventType, RunState, StepState
+from fanflow.step_context import StepContext, context
+
+if TYPE_CHECKING:
+    from fanflow.client import Fanflow
+    from fanflow.run import Run
+
+__all__ = [
+    "BuildError",
+    "Cancelled",
+    "ConfigurationError",
+    "DatabaseUnavailable",
+    "Duration",
+    "ErrorKind",
+    "Event",
+    "EventType",
+    "Fanflow",
+    "FanflowError",
+    "Future",
+    "InvalidState",
+    "InvalidValue",
+    "PayloadTooLarge",
+    "Permanent",
+    "Progress",
+    "Run",
+    "RunNotCompleted",
+    "RunNotFound",
+    "RunState",
+    "RunStatus",
+    "SchemaOutdated",
+    "Step",
+    "StepContext",
+    "StepLost",
+    "StepState",
+    "StepStatus",
+    "TooManyItems",
+    "UnknownNode",
+    "UnknownStep",
+    "Workflow",
+    "context",
+    "gather",
+    "step",
+    "workflow",
+]
+
+# These bring in SQLAlchemy, Celery and Redis, which a module of steps does not need.
+_HEAVY = {"Fanflow": "fanflow.client", "Run": "fanflow.run"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HEAVY:
+            raise AttributeError(f"module 'fanflow' has no attribute {name!r}")
+        return getattr(import_module(_HEAVY[name]), name)

@@ -1,0 +1,282 @@
+"""`Fanflow`: an application's way in, attached to its Celery app."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
+
+from fanflow.arguments import (
+    checked_inputs,
+    checked_key,
+    checked_label,
+    checked_tags,
+    count_or_none,
+    is_label,
+    one_of,
+)
+from fanflow.errors import ConfigurationError, PayloadTooLarge, RunNotFound
+from fanflow.graph.builder import NO_INPUT, build, build_job
+from fanflow.graph.durations import Duration, to_seconds
+from fanflow.graph.future import Future
+from fanflow.graph.plan import Plan
+from fanflow.graph.registry import Registry
+from fanflow.graph.step import Step
+from fanflow.graph.workflow import Workflow
+from fanflow.reports import Event, RunStatus
+from fanflow.run import UNKNOWN_TYPE, Run
+from fanflow.runtime import bootstep, wiring
+from fanflow.runtime.board import Board, Connect
+from fanflow.runtime.celery_courier import CeleryCourier
+from fanflow.runtime.engine import Courier, Engine
+from fanflow.runtime.hooks import Hooks
+from fanflow.settings import Keywords, read_settings
+from fanflow.states import RunState
+from fanflow.step_context import StepContext
+from fanflow.store.database import Database
+from fanflow.store.queries import runs as run_queries
+from fanflow.store.transitions import purging, submitting
+from fanflow.store.transitions.submitting import Submission
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+A = TypeVar("A")
+R = TypeVar("R")
+AroundStep = TypeVar("AroundStep", bound=Callable[[StepContext], Any])
+OnError = TypeVar("OnError", bound=Callable[[Event, Any], Any])
+OnEvent = TypeVar("OnEvent", bound=Callable[[Event], Any])
+
+
+class SubmitOptions(TypedDict, total=False):
+    key: str | None
+    deadline: Duration | None
+    tags: Iterable[str] | None
+
+
+class Fanflow:
+    """Nothing connects until it is used. With no Celery app it can still inspect and control runs."""
+
+    def __init__(self, app: "Celery | None" = None, **keywords: Unpack[Keywords]) -> None:
+        self.app = app
+        self.settings = settings = read_settings(keywords)
+        self.registry = Registry(settings.include)
+        self.hooks = Hooks()
+        self._database = Database(
+            settings.database_url,
+            namespace=settings.namespace,
+            lease=settings.lease,
+            options=settings.engine_options,
+        )
+        if app is not None:
+            bootstep.attach(app, settings.namespace, lambda: self.engine)
+
+    @staticmethod
+    def embedded(
+        path: str | PathLike[str] | None = None, *, concurrency: int = 4, **keywords: Unpack[Keywords]
+    ) -> "Fanflow":
+        """A worker in this process, with no servers. Runs are kept in the SQLite file at `path`, if given."""
+        from fanflow.embedded import Embedded
+
+        return Embedded(path, concurrency, keywords)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """Built on first use, since an app's settings may not be readable while modules are importing."""
+        board = Board(self._find_redis(), self.settings.namespace)
+        courier = self._make_courier(board)
+        return Engine(self.settings, self._database, self.registry, self.hooks, board, courier, self._handle)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close its connections. They are opened again if it is used again."""
+        if "engine" in self.__dict__:
+            self.engine.courier.close()
+            self.engine.board.close()
+        self._database.close()
+
+    def migrate(self) -> None:
+        self._database.migrate()
+
+    def work(self, arguments: Sequence[str] = ()) -> None:
+        """Run `celery worker` with these arguments, until it is stopped."""
+        if self.app is None:
+            raise ConfigurationError(
+                "A worker needs a Celery app. Pass one to Fanflow(), and name it with --app."
+            )
+        self._database.check_schema()
+        self.app.worker_main(["worker", *arguments])
+
+    @overload
+    def submit(
+        self, workflow: Workflow[Callable[[A], Future[R]]], input: A, **options: Unpack[SubmitOptions]
+    ) -> Run[R]: ...
+    @overload
+    def submit(
+        self, workflow: Workflow[Callable[[A], None]], input: A, **options: Unpack[SubmitOptions]
+    ) -> Run[None]: ...
+    @overload
+    def submit(
+        self, workflow: Workflow[Callable[[], Future[R]]], **options: Unpack[SubmitOptions]
+    ) -> Run[R]: ...
+    @overload
+    def submit(
+        self, workflow: Workflow[Callable[[], None]], **options: Unpack[SubmitOptions]
+    ) -> Run[None]: ...
+    def submit(
+        self, workflow: Workflow[Any], input: Any = NO_INPUT, **options: Unpack[SubmitOptions]
+    ) -> Run[Any]:
+        """Start a run. With a `key` that this workflow has been given before, return that run instead."""
+        return self._start([build(workflow, input, self.registry)], **options)[0]
+
+    @overload
+    async def asubmit(
+        self, workflow: Workflow[Callable[[A], Future[R]]], input: A, **options: Unpack[SubmitOptions]
+    ) -> Run[R]: ...
+    @overload
+    async def asubmit(
+        self, workflow: Workflow[Callable[[A], None]], input: A, **options: Unpack[SubmitOptions]
+    ) -> Run[None]: ...
+    @overload
+    async def asubmit(
+        self, workflow: Workflow[Callable[[], Future[R]]], **options: Unpack[SubmitOptions]
+    ) -> Run[R]: ...
+    @overload
+    async def asubmit(
+        self, workflow: Workflow[Callable[[], None]], **options: Unpack[SubmitOptions]
+    ) -> Run[None]: ...
+    async def asubmit(
+        self, workflow: Workflow[Any], input: Any = NO_INPUT, **options: Unpack[SubmitOptions]
+    ) -> Run[Any]:
+        return await asyncio.to_thread(lambda: self.submit(workflow, input, **options))
+
+    def validate(self, workflow: Workflow[Any], input: Any = NO_INPUT) -> None:
+        """Raise what `submit` would, and store nothing."""
+        self._check_size(build(workflow, input, self.registry))
+
+    @overload
+    def enqueue(self, step: Step[Callable[[A], R]], input: A, **options: Unpack[SubmitOptions]) -> Run[R]: ...
+    @overload
+    def enqueue(self, step: Step[Callable[[], R]], **options: Unpack[SubmitOptions]) -> Run[R]: ...
+    def enqueue(self, step: Step[Any], input: Any = NO_INPUT, **options: Unpack[SubmitOptions]) -> Run[Any]:
+        return self._start([build_job(step, input, self.registry)], **options)[0]
+
+    def enqueue_many(
+        self,
+        step: Step[Callable[[A], R]],
+        inputs: Iterable[A],
+        *,
+        deadline: Duration | None = None,
+        tags: Iterable[str] | None = None,
+    ) -> list[Run[R]]:
+        """One run for each input. All are stored, or none."""
+        plans = [build_job(step, input, self.registry) for input in checked_inputs(inputs)]
+        return self._start(plans, deadline=deadline, tags=tags)
+
+    def run(self, id: str) -> Run[Any]:
+        if not is_label(run_id := str(id).strip().lower()):
+            raise RunNotFound(f"{id!r:.60} is not a run's id. `fanflow runs` lists them.")
+        return self._handle(run_id, listed=self._database.read(run_queries.status, run_id))
+
+    def runs(
+        self,
+        *,
+        workflow: Workflow[Any] | str | None = None,
+        state: RunState | str | None = None,
+        tags: Iterable[str] | None = None,
+        limit: int = 100,
+        before: Run[Any] | str | None = None,
+    ) -> list[Run[Any]]:
+        """Newest first. For the next page, pass the last run as `before`."""
+        workflow = workflow.name if isinstance(workflow, Workflow) else workflow
+        before = before.id if isinstance(before, Run) else before
+        found = self._database.read(
+            run_queries.newest_first,
+            None if workflow is None else checked_label(workflow, "workflow"),
+            None if state is None else one_of(RunState, state, "state"),
+            checked_tags(tags),
+            None if before is None else checked_label(before, "before"),
+            count_or_none(limit, "limit") or 0,
+        )
+        return [self._handle(status.id, listed=status) for status in found]
+
+    def purge(self, older_than: Duration | None = None) -> int:
+        """Delete the runs that ended that long ago, or else are past their retention. Returns how many."""
+        age = None if older_than is None else to_seconds(older_than, "older_than")
+        purged = 0
+        while hidden := self._database.change(purging.hide_finished, age).result:
+            purged += hidden
+            while self._database.change(purging.delete_hidden).result:
+                pass
+        return purged
+
+    def around_step(self, hook: AroundStep) -> AroundStep:
+        """Wrap every handler call. `hook` takes its context, and yields once or returns a context manager."""
+        self.hooks.around_step.append(contextmanager(hook) if inspect.isgeneratorfunction(hook) else hook)
+        return hook
+
+    def on_error(self, hook: OnError) -> OnError:
+        self.hooks.on_error.append(hook)
+        return hook
+
+    def on_event(self, hook: OnEvent) -> OnEvent:
+        self.hooks.on_event.append(hook)
+        return hook
+
+    def _find_redis(self) -> Connect | None:
+        return wiring.find_redis(self.app, self.settings.redis_url)
+
+    def _make_courier(self, board: Board) -> Courier:
+        return (
+            wiring.NoCourier()
+            if self.app is None
+            else CeleryCourier(self.app, board, self.settings.namespace)
+        )
+
+    def _handle(
+        self, run_id: str, result_type: Any = UNKNOWN_TYPE, listed: RunStatus | None = None
+    ) -> Run[Any]:
+        return Run(self.engine, run_id, result_type, listed)
+
+    def _start(
+        self,
+        plans: list[Plan],
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+        tags: Iterable[str] | None = None,
+    ) -> list[Run[Any]]:
+        settings = self.settings
+        terms = (
+            settings.max_items,
+            settings.output_bytes,
+            settings.retention,
+            checked_key(key),
+            None if deadline is None else to_seconds(deadline, "deadline"),
+            checked_tags(tags),
+        )
+        submissions = [Submission(submitting.new_run_id(), self._check_size(plan), *terms) for plan in plans]
+        ids = self.engine.commit(submitting.submit, submissions)
+        return [
+            # A run that already had the key may have been built from another input.
+            self._handle(run_id, submission.plan.result_type if run_id == submission.id else UNKNOWN_TYPE)
+            for run_id, submission in zip(ids, submissions, strict=True)
+        ]
+
+    def _check_size(self, plan: Plan) -> Plan:
+        if (limit := self.settings.input_bytes) is not None:
+            literals = [(node.name, [each.get("literal", "") for each in node.inputs]) for node in plan.nodes]
+            for name, texts in [(plan.workflow, [plan.input]), *literals]:
+                if (size := sum(len(text.encode()) for text in texts)) > limit:
+                    raise PayloadTooLarge(
+                        f"The input of {name} is {size:,} bytes, more than input_bytes ({limit:,}). "
+                        "Pass a key to data stored elsewhere, or raise the limit."
+                    )
+        return plan

@@ -1,0 +1,1 @@
+"""Running steps: lanes, leases, chords and the sweep. It knows no SQL."""

@@ -1,0 +1,128 @@
+"""What fanflow posts in Redis: free places under a cap, and the news that a run has ended.
+
+All of it expires and any of it may vanish. The database checks each place that is granted here.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from redis import Redis
+from redis.backoff import NoBackoff
+from redis.commands.core import Script
+from redis.retry import Retry
+
+from fanflow.errors import ConfigurationError
+from fanflow.runtime.breaker import SOCKET_TIMEOUT, Breaker
+
+Connect = Callable[[float], Redis]
+"""Gives a client with that socket timeout."""
+
+_PLACES_EXPIRY = 3600
+_ENDING_EXPIRY = 10
+_LONGEST_WAIT = 0.5
+_POLL_WITHOUT_REDIS = 0.1
+
+# A missing counter grants, since the database has the last word.
+_TAKE_PLACE = """
+local free = redis.call('GET', KEYS[1])
+if not free then return 1 end
+if tonumber(free) < 1 then return 0 end
+redis.call('DECR', KEYS[1])
+return 1
+"""
+
+
+def connector(url: str, **options: Any) -> Connect:
+    def connect(timeout: float) -> Redis:
+        try:
+            return Redis.from_url(
+                url,
+                socket_timeout=timeout,
+                socket_connect_timeout=SOCKET_TIMEOUT,
+                retry=Retry(NoBackoff(), 0),
+                max_connections=2**31,
+                **options,
+            )
+        except ValueError:
+            raise ConfigurationError(
+                "redis_url is not a Redis URL. Write it as redis://:password@host:6379/0."
+            ) from None
+
+    return connect
+
+
+class Board:
+    def __init__(self, connect: Connect | None, namespace: str) -> None:
+        """Without `connect` there is no Redis: every place is granted, and waiters poll."""
+        self._connect = connect
+        self._prefix = f"fanflow:{namespace}:"
+        self._breaker = Breaker("Redis")
+        self.client = connect(SOCKET_TIMEOUT) if connect else None
+
+    @property
+    def chord_prefix(self) -> str:
+        return self._prefix + "chord:"
+
+    def attempt(self, call: Callable[[Redis], Any]) -> Any:
+        """The call's result, or None if Redis is absent or down."""
+        client = self.client
+        return None if client is None else self._breaker.attempt(lambda: call(client))
+
+    def take_place(self, node_id: int) -> bool:
+        return bool(self.attempt(lambda _: self._take_place([f"{self._prefix}places:{node_id}"])) != 0)
+
+    def post(self, free_places: Mapping[int, int], ended_runs: Iterable[str]) -> None:
+        def send(client: Redis) -> None:
+            with client.pipeline(transaction=True) as pipeline:
+                for node_id, free in free_places.items():
+                    pipeline.set(f"{self._prefix}places:{node_id}", free, ex=_PLACES_EXPIRY)
+                for run_id in ended_runs:
+                    pipeline.xadd(self._ending(run_id), {"ended": 1}, maxlen=1, approximate=False)
+                    pipeline.expire(self._ending(run_id), _ENDING_EXPIRY)
+                pipeline.execute()
+
+        self.attempt(send)
+
+    def moments_to_look(self, run_id: str, until: float) -> Iterator[None]:
+        """Yield now, whenever the run may have ended, and last at the monotonic time `until`."""
+        # A stream, unlike a channel, keeps news that comes between a look and the next wait.
+        seen: Any = "0"
+        yield
+        while (left := until - time.monotonic()) > 0:
+            seen = self._wait(run_id, seen, min(left, _LONGEST_WAIT))
+            yield
+
+    def close(self) -> None:
+        for client in (self.client, self.__dict__.get("_patient_client")):
+            if client is not None:
+                client.connection_pool.disconnect()
+
+    def _wait(self, run_id: str, seen: Any, seconds: float) -> Any:
+        def read(_: Redis) -> Any:
+            news = self._patient_client.xread({self._ending(run_id): seen}, block=int(seconds * 1000) + 1)
+            return _last_entry_id(news) if news else seen
+
+        newest = self.attempt(read)
+        if newest is None:
+            time.sleep(min(seconds, _POLL_WITHOUT_REDIS))
+        return newest or seen
+
+    def _ending(self, run_id: str) -> str:
+        return f"{self._prefix}ended:{run_id}"
+
+    @cached_property
+    def _take_place(self) -> Script:
+        assert self.client is not None
+        return self.client.register_script(_TAKE_PLACE)
+
+    @cached_property
+    def _patient_client(self) -> Redis:
+        assert self._connect is not None
+        return self._connect(_LONGEST_WAIT + 2 * SOCKET_TIMEOUT)
+
+
+def _last_entry_id(news: Any) -> Any:
+    ((_, entries),) = news
+    return entries[-1][0]

@@ -1,0 +1,102 @@
+"""What fanflow adds to a Celery worker: checks at start-up, the sweep's thread, and word of shutdown."""
+
+import logging
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from celery import Celery, bootsteps, signals
+from celery.worker import state
+
+from fanflow.errors import DatabaseUnavailable, FanflowError
+from fanflow.runtime import tasks
+from fanflow.runtime.engine import Engine
+from fanflow.runtime.sweep import Sweep
+from fanflow.runtime.worker_state import WorkerState
+
+_SLOT_CHECK_INTERVAL = 0.05
+_HURRIED_INTERVAL = 0.05
+
+logger = logging.getLogger("fanflow")
+
+
+def attach(app: Celery, namespace: str, engine: Callable[[], Engine]) -> None:
+    """Add the tasks and the bootstep to the app. Nothing is read or connected until a worker starts."""
+    name = f"fanflow.{namespace}"
+    if not any(getattr(step, "name", None) == name for step in app.steps["worker"]):
+        tasks.register(app, namespace, engine)
+        app.steps["worker"].add(
+            type("Fanflow", (_WorkerStep,), {"name": name, "get_engine": staticmethod(engine)})
+        )
+
+
+class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    requires = ("celery.worker.components:Pool",)
+    get_engine: Callable[[], Engine]
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        # This runs before the pool forks.
+        try:
+            self._engine = engine = self.get_engine()
+            engine.registry.load()
+            engine.database.check_schema()
+        except DatabaseUnavailable as error:
+            logger.warning("%s The worker starts, and runs workflows once it can.", error)
+        except FanflowError as error:
+            raise SystemExit(f"{type(error).__name__}: {error}") from error
+        engine.worker = WorkerState(worker.concurrency)
+        tasks.shield_from_host_settings(worker.app, engine, bool(worker.time_limit or worker.soft_time_limit))
+        self._worker = worker
+        self._stopped = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, worker: Any) -> None:
+        # A signal warns at once, but a remote shutdown sends none and only calls `close`.
+        signals.worker_shutting_down.connect(self._warn_lanes)
+        for name, target in (("fanflow-sweep", self._sweep), ("fanflow-slots", self._watch_slots)):
+            self._threads.append(threading.Thread(target=target, name=name, daemon=True))
+            self._threads[-1].start()
+
+    def close(self, worker: Any) -> None:
+        self._warn_lanes()
+
+    def stop(self, worker: Any) -> None:
+        self.terminate(worker)
+        for thread in self._threads:
+            thread.join()
+
+    def terminate(self, worker: Any) -> None:
+        signals.worker_shutting_down.disconnect(self._warn_lanes)
+        self._warn_lanes()
+        self._stopped.set()
+
+    def _warn_lanes(self, **_: object) -> None:
+        self._engine.worker.stopping = True
+
+    def _idle_slots(self) -> int:
+        """Negative when tasks are waiting."""
+        return int(self._worker.pool.num_processes or self._worker.concurrency) - len(state.reserved_requests)
+
+    def _watch_slots(self) -> None:
+        worker = self._worker
+        # Without prefetch, and on the solo pool, waiting tasks stay in the broker, out of sight.
+        prefetches = worker.prefetch_multiplier != 1 and not worker.app.conf.worker_disable_prefetch
+        if prefetches and worker.pool_cls.__module__ != "celery.concurrency.solo":
+            while not self._stopped.wait(_SLOT_CHECK_INTERVAL):
+                self._engine.worker.uncontested = self._idle_slots() >= 0
+
+    def _sweep(self) -> None:
+        sweep, interval = Sweep(self._engine), self._engine.settings.sweep_interval
+        hurried, warned_at = True, None
+        while not self._stopped.wait(min(_HURRIED_INTERVAL, interval) if hurried else interval):
+            hurried = False
+            try:
+                hurried = sweep.once(has_idle_slots=self._idle_slots() > 0)
+                warned_at = None
+            except FanflowError as error:
+                if warned_at is None or monotonic() - warned_at > 60:
+                    warned_at = monotonic()
+                    logger.warning("The sweep is waiting. %s", error)
+            except Exception:
+                logger.exception("The sweep failed, and will try again")

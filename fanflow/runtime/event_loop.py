@@ -1,0 +1,55 @@
+"""The process's one event loop, on which async handlers run and can share their clients."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from typing import Any
+
+from fanflow.runtime.per_process import PerProcess
+from fanflow.step_context import StepContext
+
+_CANCEL_CHECK = 0.05
+
+
+class LoopThread:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def run(self, coroutine: Coroutine[Any, Any, Any], context: StepContext) -> Any:
+        """Return once the coroutine has ended, which it is asked to do when its call is cancelled."""
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=self._loop.run_forever, name="fanflow-loop", daemon=True).start()
+        value, error = asyncio.run_coroutine_threadsafe(_supervise(coroutine, context), self._loop).result()
+        if error is not None:
+            raise error
+        return value
+
+
+async def _supervise(
+    coroutine: Coroutine[Any, Any, Any], context: StepContext
+) -> tuple[Any, BaseException | None]:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        if context.cancelled:
+            task.cancel()
+        else:
+            timer = loop.call_later(_CANCEL_CHECK, check)
+
+    timer = loop.call_later(_CANCEL_CHECK, check)
+    try:
+        return await coroutine, None
+    except BaseException as error:  # SystemExit would otherwise stop the loop.
+        return None, error
+    finally:
+        timer.cancel()
+
+
+loop_thread = PerProcess(LoopThread)

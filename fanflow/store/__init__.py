@@ -1,0 +1,1 @@
+"""The database: tables, transitions and queries. It knows no Celery, Redis or users' functions."""

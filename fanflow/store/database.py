@@ -1,0 +1,142 @@
+"""Connections, and the running of one function in one transaction."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+from weakref import WeakSet
+
+from sqlalchemy import URL, Connection, Engine, exc, make_url
+
+from fanflow.errors import ConfigurationError, DatabaseUnavailable
+from fanflow.store import schema
+from fanflow.store.dialects import dialect_for
+from fanflow.store.effects import Effects
+from fanflow.store.transaction import Transaction
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Work = Callable[Concatenate[Transaction, P], T]
+
+_TRIES = 4
+_SHORTEST_IDLE_LIMIT = 3.0
+_BRIEF_LOCK_WAIT = 0.25
+
+_engines: WeakSet[Engine] = WeakSet()
+
+
+def _forget_parents_connections() -> None:
+    for engine in _engines:
+        engine.dispose(close=False)
+
+
+os.register_at_fork(after_in_child=_forget_parents_connections)
+
+
+class Committed(NamedTuple, Generic[T]):
+    result: T
+    effects: Effects
+    locked_at: float
+    """A monotonic time before which no later change to the same run was committed."""
+
+
+def parse_url(url: str | URL) -> URL:
+    try:
+        parsed = make_url(url)
+    except (exc.ArgumentError, ValueError):
+        raise ConfigurationError(
+            "database_url is not a URL. Write it as postgresql://user:password@host/name or sqlite:///runs.db."
+        ) from None
+    if "@" in (parsed.host or ""):
+        raise ConfigurationError("The password in database_url holds an @. Write it as %40.")
+    return parsed.set(drivername="postgresql") if parsed.drivername == "postgres" else parsed
+
+
+class Database:
+    def __init__(self, url: str | URL, *, namespace: str, lease: float, options: Mapping[str, Any]) -> None:
+        self.url = parse_url(url)
+        self.dialect = dialect_for(self.url)
+        self.engine = self.dialect.create_engine(options)
+        _engines.add(self.engine)
+        self._ambient: dict[str, Any] = {"namespace": namespace, "clock_shift": 0.0}
+        idle_limit = max(lease, _SHORTEST_IDLE_LIMIT)
+        self._begin_patiently = self.dialect.begin_writing(idle_limit, None)
+        self._begin_briefly = self.dialect.begin_writing(idle_limit, _BRIEF_LOCK_WAIT)
+        self._schema_checked = False
+
+    def __str__(self) -> str:
+        # A password can also stand in the query.
+        return self.url.set(query={}).render_as_string(hide_password=True)
+
+    def change(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Committed[T]:
+        return self._run(lambda tx: work(tx, *args, **kwargs), self._begin_patiently)
+
+    def change_unless_busy(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Committed[T]:
+        """Like `change`, but raises `DatabaseUnavailable` rather than wait long for a lock."""
+        return self._run(lambda tx: work(tx, *args, **kwargs), self._begin_briefly)
+
+    def read(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._run(lambda tx: work(tx, *args, **kwargs), self.dialect.begin_reading).result
+
+    def shift_clock(self, seconds: float) -> None:
+        self._ambient["clock_shift"] += seconds
+
+    def migrate(self) -> None:
+        with self._connection() as connection:
+            schema.upgrade(connection, self.dialect)
+
+    def check_schema(self) -> None:
+        with self._connection() as connection:
+            schema.require_current(connection, self.dialect, str(self))
+        self._schema_checked = True
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    def _run(self, work: Callable[[Transaction], T], begin: Sequence[str]) -> Committed[T]:
+        if not self._schema_checked:
+            self.check_schema()
+        for tries_left in reversed(range(_TRIES)):
+            with self.dialect.turn(), self._reporting_outages():
+                connection = self.engine.raw_connection()
+                tx = Transaction(connection.cursor(), self.dialect, self._ambient, begin)
+                try:
+                    result = work(tx)
+                    tx.commit()
+                    return Committed(result, tx.effects, tx.committing_since or 0.0)
+                except self.engine.dialect.loaded_dbapi.Error as error:
+                    if self.engine.dialect.is_disconnect(error, connection, None):
+                        connection.invalidate()
+                        # The server has most likely restarted, so the pool's others are dead too.
+                        self.engine.dispose()
+                        if tries_left and tx.committing_since is None:
+                            continue
+                        raise self._unavailable(error) from None
+                    if not (tries_left and self.dialect.is_conflict(error)):
+                        raise
+                finally:
+                    # The pool rolls back what is left open.
+                    connection.close()
+        raise AssertionError("the last try returns or raises")
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        with self.dialect.turn(), self._reporting_outages(), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def _reporting_outages(self) -> Iterator[None]:
+        driver = self.engine.dialect.loaded_dbapi
+        try:
+            yield
+        except exc.DBAPIError as error:
+            raise self._unavailable(error.orig or error) from None
+        except (driver.OperationalError, exc.TimeoutError) as error:
+            raise self._unavailable(error) from None
+
+    def _unavailable(self, error: BaseException) -> DatabaseUnavailable:
+        cause = str(error).strip().partition("\n")[0]
+        return DatabaseUnavailable(
+            f"Cannot use the database at {self}: {cause}. "
+            "Check that it is running and that database_url is right."
+        )

@@ -1,0 +1,140 @@
+"""What the store asks of a database, with the portable way to do each thing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import sqlalchemy
+from pydantic_core import to_json
+from sqlalchemy import URL, Connection, Engine, Insert, Table, bindparam, insert, null, update
+
+from fanflow.states import StepState
+from fanflow.store.sql import Statement
+from fanflow.store.tables import items
+
+
+@dataclass(slots=True)
+class Write:
+    sql: str
+    parameter_rows: list[list[Any]]
+    table: Table
+    inserts: bool
+
+
+def as_json(value: Any) -> str:
+    return to_json(value).decode()
+
+
+def parameters_for(table: Table, names: Sequence[str]) -> dict[str, Any]:
+    return {name: bindparam(name, type_=table.c[name].type) for name in names}
+
+
+COMPLETED_ITEM: dict[str, Any] = {
+    "state": StepState.COMPLETED.value,
+    "attempts": items.c.attempts + 1,
+    **dict.fromkeys(("error", "error_kind", "error_type", "traceback"), null()),
+}
+THE_ITEM = (items.c.node_id == bindparam("node")) & (items.c.position == bindparam("index"))
+
+_COMPLETE_ITEM = Statement(
+    update(items)
+    .where(THE_ITEM)
+    .values(COMPLETED_ITEM | parameters_for(items, ("output", "started_at", "finished_at")))
+)
+
+
+@cache
+def _insert(table: Table, names: tuple[str, ...]) -> Statement:
+    return Statement(insert(table).values(parameters_for(table, names)))
+
+
+@cache
+def _update(table: Table, names: tuple[str, ...]) -> Statement:
+    values = parameters_for(table, [name for name in names if name != "id"])
+    return Statement(update(table).where(table.c.id == bindparam("id")).values(values))
+
+
+class Dialect(ABC):
+    compiler: sqlalchemy.Dialect
+    """With positional parameters."""
+    begin_reading: Sequence[str]
+    """Starts a transaction in which all reads see the same moment."""
+
+    def __init__(self, url: URL) -> None:
+        self.url = url
+
+    @abstractmethod
+    def create_engine(self, options: Mapping[str, Any]) -> Engine:
+        """Its connections are in autocommit mode: the store sends BEGIN itself."""
+
+    @abstractmethod
+    def begin_writing(self, idle_limit: float, lock_limit: float | None) -> Sequence[str]:
+        """Start a transaction that may sit idle, and wait for a lock, that many seconds."""
+
+    @abstractmethod
+    def lock_schema(self, connection: Connection) -> None:
+        """Start a migration's transaction, and keep other migrations out until it ends."""
+
+    @abstractmethod
+    def insert_unless_taken(self, table: Table) -> Insert:
+        """An INSERT that changes no row, without failing, when a unique key is taken."""
+
+    @abstractmethod
+    def is_conflict(self, error: Exception) -> bool:
+        """Whether the transaction lost to another, and would do to be run again."""
+
+    @abstractmethod
+    def is_missing_table(self, error: Exception) -> bool: ...
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """Held while a connection is in use."""
+        return nullcontext()
+
+    def bind(self, statement: Statement, values: Mapping[str, Any]) -> tuple[str, list[Any]]:
+        compiled = statement.compiled(self.compiler)
+        constants = compiled.constants
+        bound = [constants[name] if name in constants else values[name] for name in compiled.parameters]
+        return compiled.sql, self.adapt(bound)
+
+    def adapt(self, values: list[Any]) -> list[Any]:
+        return [as_json(value) if type(value) is list else value for value in values]
+
+    def write(self, statement: Statement, rows: Sequence[Mapping[str, Any]]) -> Write:
+        clause: Any = statement.clause
+        parameter_rows = [self.bind(statement, row)[1] for row in rows]
+        return Write(statement.compiled(self.compiler).sql, parameter_rows, clause.table, clause.is_insert)
+
+    def insert(self, table: Table, rows: list[dict[str, Any]]) -> Write:
+        return self.write(_insert(table, tuple(rows[0])), rows)
+
+    def update(self, table: Table, rows: list[dict[str, Any]]) -> Write:
+        return self.write(_update(table, tuple(rows[0])), rows)
+
+    def add_items(self, node_id: int, first: int, inputs: Sequence[str | None]) -> Write:
+        rows = [
+            {"node_id": node_id, "position": index, "input": text} for index, text in enumerate(inputs, first)
+        ]
+        return self.insert(items, rows)
+
+    def complete_items(
+        self, node_id: int, first: int, outputs: Sequence[str | None], times: Sequence[float]
+    ) -> Write:
+        """Item `first + n` gave `outputs[n]`, and ran from `times[n]` to `times[n + 1]`."""
+        rows = [
+            {
+                "node": node_id,
+                "index": first + n,
+                "output": output,
+                "started_at": times[n],
+                "finished_at": times[n + 1],
+            }
+            for n, output in enumerate(outputs)
+        ]
+        return self.write(_COMPLETE_ITEM, rows)
+
+    def send(self, cursor: Any, writes: list[Write]) -> None:
+        for write in writes:
+            cursor.executemany(write.sql, write.parameter_rows)

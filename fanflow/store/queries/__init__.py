@@ -1,0 +1,1 @@
+"""Reading runs. Nothing here takes a lock."""

@@ -1,0 +1,84 @@
+"""Deleting finished runs, a bounded piece at a time.
+
+A run is first hidden, which frees its key and keeps `retry` away. Whoever comes next deletes the
+rest, so a crash half way leaves nothing for a reader to trip over.
+"""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement, bindparam, delete, null, select, update
+
+from fanflow.states import RunState
+from fanflow.store.change import KNOWN_FORMAT
+from fanflow.store.rows import DELETING
+from fanflow.store.sql import NOW, Statement, among
+from fanflow.store.tables import items, nodes, outputs, runs, tags
+from fanflow.store.transaction import Transaction
+
+_RUNS_PER_BATCH = 200
+_NODES_PER_BATCH = 2_000
+_ITEMS_PER_BATCH = 20_000
+
+_OURS = runs.c.namespace == bindparam("namespace")
+_FINISHED = [state.value for state in RunState if state.final]
+
+
+def _to_hide(condition: ColumnElement[Any]) -> Statement:
+    finished = select(runs.c.id).where(_OURS, among(runs.c.state, "states"), KNOWN_FORMAT, condition)
+    return Statement(finished.limit(_RUNS_PER_BATCH).with_for_update())
+
+
+_PAST_RETENTION = _to_hide(runs.c.due_at <= NOW)
+_OLDER_THAN = _to_hide(runs.c.finished_at <= NOW - bindparam("age"))
+_HIDE = Statement(update(runs).where(among(runs.c.id, "ids")).values(state=DELETING, once=null(), due_at=0))
+_HIDDEN = Statement(
+    select(runs.c.id).where(_OURS, runs.c.state == DELETING).limit(_RUNS_PER_BATCH).with_for_update()
+)
+_NODES = Statement(
+    select(nodes.c.id, nodes.c.total).where(among(nodes.c.run_id, "ids")).limit(_NODES_PER_BATCH)
+)
+_DELETE_TAIL = Statement(
+    delete(items).where(items.c.node_id == bindparam("node"), items.c.position >= bindparam("kept"))
+)
+_SHRINK = Statement(update(nodes).where(nodes.c.id == bindparam("node")).values(total=bindparam("kept")))
+_DELETE_NODES = [
+    Statement(delete(column.table).where(among(column, "ids")))
+    for column in (items.c.node_id, outputs.c.node_id, nodes.c.id)
+]
+_DELETE_RUNS = [
+    Statement(delete(column.table).where(among(column, "ids"))) for column in (tags.c.run_id, runs.c.id)
+]
+
+
+def hide_finished(tx: Transaction, older_than: float | None = None) -> int:
+    """Hide some runs that are that old, or else past their retention, and return how many."""
+    tx.begin()
+    statement = _PAST_RETENTION if older_than is None else _OLDER_THAN
+    ids = [run_id for (run_id,) in tx.read(statement, states=_FINISHED, age=older_than)]
+    if ids:
+        tx.write(_HIDE, ids=ids)
+    return len(ids)
+
+
+def delete_hidden(tx: Transaction) -> bool:
+    """Delete one batch, and return whether there was any."""
+    tx.begin()
+    run_ids = [run_id for (run_id,) in tx.read(_HIDDEN)]
+    if not run_ids:
+        return False
+    found = tx.read(_NODES, ids=run_ids)
+    room = _ITEMS_PER_BATCH
+    whole = []
+    for node_id, total in found:
+        if (kept := (total or 0) - room) > 0:
+            tx.write(_DELETE_TAIL, node=node_id, kept=kept)
+            tx.write(_SHRINK, node=node_id, kept=kept)
+            break
+        room = -kept
+        whole.append(node_id)
+    for statement in _DELETE_NODES:
+        tx.write(statement, ids=whole)
+    if len(whole) == len(found) < _NODES_PER_BATCH:
+        for statement in _DELETE_RUNS:
+            tx.write(statement, ids=run_ids)
+    return True

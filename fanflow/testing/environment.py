@@ -1,0 +1,167 @@
+"""The real store and transitions, with handlers on the test's thread and a clock that the test moves."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from fanflow.client import Fanflow, SubmitOptions
+from fanflow.errors import FanflowError
+from fanflow.graph.builder import NO_INPUT
+from fanflow.graph.durations import Duration, to_seconds
+from fanflow.graph.future import Future
+from fanflow.graph.registry import Registry
+from fanflow.graph.step import Step
+from fanflow.graph.workflow import Workflow
+from fanflow.reports import RunStatus
+from fanflow.run import UNKNOWN_TYPE, Run
+from fanflow.runtime import inline, wiring
+from fanflow.runtime.board import Board, Connect
+from fanflow.runtime.engine import Courier
+from fanflow.settings import Keywords
+from fanflow.states import RunState, StepState
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+_MOST_STEPS_SHOWN = 60
+
+
+class Environment:
+    """Steps need not be included. The keywords are `Fanflow`'s, with a temporary database by default."""
+
+    def __init__(self, **keywords: Unpack[Keywords]) -> None:
+        with ExitStack() as stack:
+            if not keywords.get("database_url"):
+                file = Path(stack.enter_context(TemporaryDirectory(prefix="fanflow-")), "runs.db")
+                file.write_bytes(_empty_database())
+                keywords["database_url"] = f"sqlite:///{file}"
+            self.flow = stack.enter_context(_InlineFlow(**keywords))
+            self.flow.migrate()
+            self._open = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._open.close()
+
+    @overload
+    def run(
+        self, workflow: Workflow[Callable[[A], Future[R]]], input: A, **options: Unpack[SubmitOptions]
+    ) -> Run[R]: ...
+    @overload
+    def run(
+        self, workflow: Workflow[Callable[[A], None]], input: A, **options: Unpack[SubmitOptions]
+    ) -> Run[None]: ...
+    @overload
+    def run(
+        self, workflow: Workflow[Callable[[], Future[R]]], **options: Unpack[SubmitOptions]
+    ) -> Run[R]: ...
+    @overload
+    def run(self, workflow: Workflow[Callable[[], None]], **options: Unpack[SubmitOptions]) -> Run[None]: ...
+    def run(
+        self, workflow: Workflow[Any], input: Any = NO_INPUT, **options: Unpack[SubmitOptions]
+    ) -> Run[Any]:
+        """Submit, and work until nothing is due. `flow.submit` starts a run without working on it."""
+        run: Run[Any] = self.flow.submit(workflow, input, **options)
+        self.drain()
+        return run
+
+    def drain(self, skip_time: bool = False) -> None:
+        """Work until nothing is due or, with `skip_time`, until nothing ever will be."""
+        self.flow.work_until_idle()
+        while skip_time and inline.skip_to_next_due(self.flow.engine):
+            self.flow.work_until_idle()
+
+    def advance_time(self, duration: Duration) -> None:
+        """Move the clock, and do the work that is then due."""
+        self.flow.engine.database.shift_clock(to_seconds(duration, "the time to advance"))
+        self.drain()
+
+    def override(self, step: Step[Any], fake: Callable[..., Any]) -> None:
+        """Run `fake` in place of the step. Its inputs and output still go through the step's annotations."""
+        self.flow.engine.stand_ins[step] = getattr(fake, "function", fake) if isinstance(fake, Step) else fake
+
+    def require_state(self, run: Run[Any], node: str | None, state: StepState | RunState | str) -> None:
+        """Assert the state of a node or an item, or with None that of the run."""
+        __tracebackhide__ = True
+        try:
+            found = run.status().state if node is None else next(run.steps(node=node)).state
+        except (FanflowError, StopIteration) as error:
+            raise AssertionError(f"{node} does not exist. {error}\n{describe(run)}") from None
+        if found != state:
+            raise AssertionError(f"{node or 'The run'} is {found}, not {state}.\n{describe(run)}")
+
+
+def describe(run: Run[Any]) -> str:
+    steps = list(islice(run.steps(), _MOST_STEPS_SHOWN + 1))
+    width = max((len(step.node) for step in steps), default=0)
+    lines = [
+        f"  {step.node:{width}}  {step.state:9}  attempts={step.attempts}  {step.error or ''}".rstrip()
+        for step in steps[:_MOST_STEPS_SHOWN]
+    ]
+    return "\n".join(
+        [f"Run {run.id} is {run.status().state}:", *lines, *["  ..."] * (len(steps) > len(lines))]
+    )
+
+
+class _OpenRegistry(Registry):
+    def require(self, step: Step[Any]) -> None:
+        self.add(step)
+
+
+class _InlineRun(Run[R]):
+    """Nothing happens in the background, so waiting is working, and it never blocks."""
+
+    work: Callable[[], None]
+
+    def _wait_for(self, look: Callable[[], A | None], timeout: Duration | None) -> A:
+        self.work()
+        if (found := look()) is None:
+            raise TimeoutError(
+                f"Nothing more is due. Call advance_time() or resume the run.\n{describe(self)}"
+            )
+        return found
+
+    async def aresult(self, timeout: Duration | None = None) -> R:
+        return self.result(timeout)
+
+
+class _InlineFlow(Fanflow):
+    def __init__(self, **keywords: Unpack[Keywords]) -> None:
+        super().__init__(None, **keywords)
+        self.registry = _OpenRegistry(self.settings.include)
+        self._courier = inline.InlineCourier()
+
+    def work_until_idle(self) -> None:
+        inline.work_until_idle(self.engine, self._courier)
+
+    def _find_redis(self) -> Connect:
+        return wiring.fake_redis()
+
+    def _make_courier(self, board: Board) -> Courier:
+        return self._courier
+
+    def _handle(
+        self, run_id: str, result_type: Any = UNKNOWN_TYPE, listed: RunStatus | None = None
+    ) -> Run[Any]:
+        run: _InlineRun[Any] = _InlineRun(self.engine, run_id, result_type, listed)
+        run.work = self.work_until_idle
+        return run
+
+
+@cache
+def _empty_database() -> bytes:
+    """Copying it is far quicker than migrating for each test."""
+    with TemporaryDirectory(prefix="fanflow-") as directory:
+        file = Path(directory, "runs.db")
+        with Fanflow(None, database_url=f"sqlite:///{file}") as flow:
+            flow.migrate()
+        return file.read_bytes()
