@@ -1,5 +1,8 @@
 """Every exception that fanflow raises, and those that a handler raises to steer it."""
 
+from datetime import timedelta
+from typing import Any
+
 
 class FanflowError(Exception):
     """The base of all fanflow's exceptions."""
@@ -23,6 +26,9 @@ class RunNotFound(FanflowError, LookupError):
 
 class RunNotCompleted(FanflowError):
     """A result or output was asked for, but its run or node did not complete."""
+
+    partial: Any = None
+    """How far the run got, if the step that failed it said so."""
 
 
 class InvalidState(FanflowError):
@@ -63,3 +69,23 @@ class StepLost(FanflowError):
 
 class Permanent(FanflowError):
     """Raised by a handler to be discarded at once, with no further attempts."""
+
+
+class Failed(FanflowError):
+    """Raised by a handler to fail like any other exception, and keep JSON `details` with the error."""
+
+    def __init__(self, message: str, details: Any) -> None:
+        super().__init__(message)
+        self.details = details
+
+
+class RetryAfter(FanflowError):
+    """Raised by a handler to be called again later, without using an attempt."""
+
+    def __init__(self, duration: float | timedelta) -> None:
+        super().__init__(duration)
+        self.duration = duration
+
+
+class ItemFailed(FanflowError):
+    """Raised by `Outcome.unwrap` for an item that has no value."""

@@ -10,6 +10,10 @@ GRAPH_FORMAT = 1
 
 OnDepFailure = Literal["fail_run", "cancel_branch"]
 OnItemFailure = Literal["cancel", "drain"]
+NodeKind = Literal["step", "child", "wait", "sleep"]
+
+CHILD_VERSION = 0
+"""The `version` of a child node, whose `step` is the name of a workflow. No step has it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +35,22 @@ class PlannedNode:
     max_parallel: int | None = None
     on_dep_failure: OnDepFailure = "fail_run"
     on_item_failure: OnItemFailure = "cancel"
+    kind: NodeKind = "step"
+    """A wait's `step` is its signal's name, and its `inputs` hold its default, if it has one.
+    `timeout` is a wait's `max_wait`, or the length of a sleep."""
+    signal_schema: str | None = None
+    """The JSON Schema that a wait's signal must fit."""
+    tolerates: bool = False
+    """A `try_each`, whose output is a list of outcomes."""
+    max_failures: int | None = None
+    max_failure_ratio: float | None = None
+    stops_on_failure: bool = False
+    """A `try_each` that starts no item above a failed one, and completes with the outcomes up to it."""
+    collects: bool = True
+    """False for a fan-out whose outputs are only ever streamed, and so are never joined into one value."""
+    generates: bool = False
+    at_end: tuple[str, ...] = ()
+    """The final states of the run on which this node runs. Empty for an ordinary node."""
 
 
 @dataclass(frozen=True, slots=True)
