@@ -42,6 +42,12 @@ def redis_url():
     return servers.shared_redis()
 
 
+@pytest.fixture(scope="session", params=servers.BROKERS)
+def broker_url(request):
+    """A shared broker of each supported kind."""
+    return servers.BROKERS[request.param]()
+
+
 @pytest.fixture
 def private_redis():
     with servers.PrivateRedis() as server:

@@ -103,8 +103,9 @@ class Cluster:
         with self._cleanup:
             for worker in self.workers:
                 worker.kill()
-            # pytest shows this only for a test that failed.
-            print(self.logs(), end="")
+            # pytest shows this only for a test that failed. A benchmark has no such filter.
+            if "PYTEST_CURRENT_TEST" in os.environ or exception[0]:
+                print(self.logs(), end="", file=sys.stderr)
 
     def environment(self, modules: Modules | None = None, **keywords: Any) -> dict[str, str]:
         """The variables under which a process can load this application from `APP_MODULE`."""

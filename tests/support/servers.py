@@ -110,6 +110,9 @@ DATABASES: dict[str, Callable[[], AbstractContextManager[str]]] = {
     "postgresql": fresh_postgres_database,
 }
 
+# Every test that takes `broker_url` runs once for each entry.
+BROKERS: dict[str, Callable[[], str]] = {"redis": shared_redis}
+
 
 class PrivateServer:
     """A server on a free loopback port, running inside a `with` block. Its URL survives restarts."""
