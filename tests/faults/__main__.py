@@ -1,0 +1,3 @@
+from tests.faults.long_form import main
+
+main()
