@@ -28,4 +28,6 @@ def main() -> None:
 
 def _threads_would_delay_exit() -> bool:
     """Python would wait for the embedded handlers that the user has just given up on."""
-    return any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread())
+    others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    # It waits for an executor's threads even when they are daemons, as the embedded worker's are.
+    return any(not thread.daemon or thread.name.startswith("fanflow-worker") for thread in others)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -66,9 +69,17 @@ class Target:
             )
         return self._url().removeprefix(_SQLITE)
 
-    def embedded(self, include: list[Any], concurrency: int) -> Fanflow:
-        path = self.embedded_path()
-        return fanflow.Fanflow.embedded(path, include=include, concurrency=concurrency, **self._keywords())
+    @contextmanager
+    def embedded(self, include: list[Any], concurrency: int) -> Iterator[Fanflow]:
+        """Leaving waits for the running handlers, unless it is by Ctrl-C."""
+        with ExitStack() as stack:
+            scratch = stack.enter_context(TemporaryDirectory(prefix="fanflow-", ignore_cleanup_errors=True))
+            path = self.embedded_path() or Path(scratch, "runs.db")
+            flow = fanflow.Fanflow.embedded(
+                path, include=include, concurrency=concurrency, **self._keywords()
+            )
+            stack.push(lambda kind, *_: None if kind is KeyboardInterrupt else flow.close())
+            yield flow
 
     def _url(self) -> str:
         assert self.database
