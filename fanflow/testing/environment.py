@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
+from inspect import iscoroutine
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,8 +22,10 @@ from fanflow.run import UNKNOWN_TYPE, Run
 from fanflow.runtime import inline, wiring
 from fanflow.runtime.board import Board, Connect
 from fanflow.runtime.engine import Courier
+from fanflow.runtime.event_loop import loop_thread
 from fanflow.settings import Keywords
 from fanflow.states import RunState, StepState
+from fanflow.step_context import context
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -87,7 +90,8 @@ class Environment:
 
     def override(self, step: Step[Any], fake: Callable[..., Any]) -> None:
         """Run `fake` in place of the step. Its inputs and output still go through the step's annotations."""
-        self.flow.engine.stand_ins[step] = getattr(fake, "function", fake) if isinstance(fake, Step) else fake
+        function = fake.function if isinstance(fake, Step) else fake
+        self.flow.engine.stand_ins[step] = function if step.is_async else _awaiting(function)
 
     def require_state(self, run: Run[Any], node: str | None, state: StepState | RunState | str) -> None:
         """Assert the state of a node or an item, or with None that of the run."""
@@ -98,6 +102,16 @@ class Environment:
             raise AssertionError(f"{node} does not exist. {error}\n{describe(run)}") from None
         if found != state:
             raise AssertionError(f"{node or 'The run'} is {found}, not {state}.\n{describe(run)}")
+
+
+def _awaiting(fake: Callable[..., Any]) -> Callable[..., Any]:
+    """The engine awaits only the steps that are declared async."""
+
+    def call(*inputs: Any) -> Any:
+        value = fake(*inputs)
+        return loop_thread().run(value, context()) if iscoroutine(value) else value
+
+    return call
 
 
 def describe(run: Run[Any]) -> str:

@@ -31,7 +31,8 @@ def configure_cluster(app, flow):
 
     @signals.task_postrun.connect(weak=False)
     def returned(task, **_):
-        journal.record({"id": task.request.id, "chord": task.request.chord}, log=f"{namespace}-returned")
+        entry = {"id": task.request.id, "name": task.name, "chord": task.request.chord}
+        journal.record(entry, log=f"{namespace}-returned")
 
     if BREAK_CHORDS in os.environ:
         RedisBackend.on_chord_part_return = lambda *_, **__: None

@@ -129,7 +129,9 @@ def test_an_element_that_breaks_the_input_annotation_never_reaches_the_handler(e
 
 
 @pytest.mark.parametrize("message", ["before\0after", "before\ud800after", "before\\u0000after"], ids=ascii)
-def test_any_text_in_an_error_still_ends_the_run(env, message):
+def test_any_text_in_an_error_still_ends_the_run(env, message, caplog):
+    caplog.set_level("CRITICAL", "fanflow")  # xdist cannot report a log that holds a surrogate.
+
     @step
     def refuse(number: int) -> None:
         raise Permanent(message)

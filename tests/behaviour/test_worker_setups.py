@@ -22,8 +22,11 @@ def submit_two_lanes_that_end_together(cluster, probe):
 def test_it_is_the_chord_that_fires_the_callback(idle_cluster, journal, probe):
     idle_cluster.start_worker("threads", sweep_interval=NEVER)
     assert submit_two_lanes_that_end_together(idle_cluster, probe).result(WAIT) == [0, 1]
-    returned = journal.wait_for_calls(3, log=f"{idle_cluster.namespace}-returned")
-    assert sorted(bool(call.value["chord"]) for call in returned) == [False, True, True]
+    log = f"{idle_cluster.namespace}-returned"
+    lane = wait_until(lambda: next((task for task in journal.values(log) if task["chord"]), None), "a lane")
+    wait_until(
+        lambda: lane["chord"]["task"] in [task["name"] for task in journal.values(log)], "its callback"
+    )
 
 
 def test_with_chord_counting_broken_only_the_sweep_ends_the_run(idle_cluster, journal, make_env, probe):

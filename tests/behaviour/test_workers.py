@@ -62,9 +62,14 @@ def test_messages_delivered_twice_change_nothing(cluster, journal, probe, publis
         for message in published:
             producer.publish(message["body"], routing_key=cluster.default_queue, headers=message["headers"])
     ids = {message["headers"]["id"] for message in published}
+    received = f"{cluster.namespace}-received"
+    wait_until(
+        lambda: ids and all(journal.values(received).count(id) >= 2 for id in ids), "a second delivery"
+    )
     returned = f"{cluster.namespace}-returned"
-    # Of two lanes and their copies, all but the one that holds the blocked item.
-    wait_until(lambda: sum(task["id"] in ids for task in journal.values(returned)) >= 3, "the copies")
+    # Each original and each copy returns, except one that may hold the blocked item.
+    expected = 2 * len(ids) - 1
+    wait_until(lambda: sum(task["id"] in ids for task in journal.values(returned)) >= expected, "the copies")
     assert (status_of(run, "report").state, probe.values("reports")) == ("pending", [])
     probe.open()
     assert run.result(WAIT) == job.squares
@@ -78,7 +83,7 @@ def test_a_run_whose_messages_were_never_sent_completes(cluster, probe):
         assert mute.submit(batch, Job(probe)).result(WAIT) == [0, 1, 4]
 
 
-def test_a_publish_that_fails_half_way_loses_no_item(cluster, probe, monkeypatch):
+def test_a_publish_that_fails_half_way_loses_no_job(cluster, monkeypatch):
     tries, publish = [], cluster.app.amqp.Producer.publish
 
     def fail_from_the_third(*arguments, **options):
@@ -89,10 +94,9 @@ def test_a_publish_that_fails_half_way_loses_no_item(cluster, probe, monkeypatch
 
     with monkeypatch.context() as patch:
         patch.setattr(cluster.app.amqp.Producer, "publish", fail_from_the_third)
-        run = cluster.flow.submit(jobs.without_discovery, job := Job(probe, 10, cap=10))
+        runs = cluster.flow.enqueue_many(double, range(10))
     assert len(tries) >= 3
-    assert run.result(WAIT) == job.squares
-    assert sorted(probe.values()) == list(range(10))
+    assert [run.result(WAIT) for run in runs] == list(range(0, 20, 2))
 
 
 def test_a_large_fan_out_starves_neither_other_runs_nor_the_apps_own_tasks(cluster, probe):
@@ -121,6 +125,21 @@ def test_the_test_environment_and_a_real_worker_agree(cluster, journal, probe):
         assert summary(run) == summary(rehearsal)
     journal.wait_for_calls(len(expected), log=run.id, timeout=5)
     assert Counter(map(tuple, journal.values(run.id))) == Counter(expected)
+
+
+def test_the_broker_holds_about_as_many_messages_as_the_cap(cluster, journal, probe):
+    def received():
+        return len(journal.calls(f"{cluster.namespace}-received"))
+
+    before = received()
+    run = cluster.flow.submit(batch, Job(probe, 10_000, cap=8, singly=True, blocked=tuple(range(8))))
+    try:
+        probe.wait_for_calls(4, timeout=WAIT)
+        with cluster.app.connection_for_write() as connection:
+            queue = cluster.app.amqp.queues[cluster.default_queue](connection.default_channel)
+            assert 4 <= received() - before + queue.queue_declare().message_count <= 16
+    finally:
+        run.cancel()
 
 
 def test_messages_are_few_and_small_whatever_the_size_of_the_run(idle_cluster, published):
