@@ -34,5 +34,10 @@ def configure_cluster(app, flow):
         entry = {"id": task.request.id, "name": task.name, "chord": task.request.chord}
         journal.record(entry, log=f"{namespace}-returned")
 
+    @signals.worker_ready.connect(weak=False)
+    def ready(**_):
+        # Connected this late so that it hears of a shutdown after fanflow has.
+        signals.worker_shutting_down.connect(lambda **_: journal.open(f"{os.getpid()}-stopping"), weak=False)
+
     if BREAK_CHORDS in os.environ:
         RedisBackend.on_chord_part_return = lambda *_, **__: None

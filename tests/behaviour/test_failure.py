@@ -197,3 +197,21 @@ def test_a_handlers_exception_is_logged_with_its_traceback_run_node_and_attempt(
     assert [(r.run_id, r.node, r.attempt) for r in records] == [(run.id, "flaky[0]", n) for n in (1, 2)]
     assert run.id in records[0].getMessage()
     assert 'raise ValueError("not yet")' in caplog.text
+
+
+def test_an_item_that_fails_inside_a_claim_costs_the_others_no_attempt(env, probe):
+    run = env.run(batch, job := Job(probe, 100, failing=(40, 41, 70)))
+    probe.open("mended")
+    env.drain(skip_time=True)
+    assert run.result() == job.squares
+    assert [item.item_index for item in run.steps() if item.attempts > 1] == [40, 41, 70]
+    assert len(probe.values()) == 103
+
+
+def test_a_drain_that_was_paused_ends_after_resume(env, probe):
+    run = env.run(batch, Job(probe, 4, on_item_failure="drain", failing=(0,), pausing=(2,), refusing=(2,)))
+    probe.open("mended")
+    env.advance_time(3_600)
+    run.resume()
+    assert "process[2]" in run.wait().error
+    assert states(run) == ["completed", "completed", "discarded", "cancelled"]

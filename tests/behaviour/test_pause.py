@@ -1,4 +1,4 @@
-from fanflow import context, step, workflow
+from fanflow import Progress, context, step, workflow
 from tests.behaviour.jobs import WAIT, Job, batch, double, states, wait_for_items
 
 
@@ -72,3 +72,11 @@ def test_an_item_discarded_during_a_pause_fails_the_run_and_cancels_paused_items
     run = env.run(batch, Job(probe, pausing=(0,), refusing=(0,)))
     assert (run.status().state, run.status().failed_node) == ("failed", "process")
     assert states(run) == ["discarded", "cancelled", "cancelled"]
+
+
+def test_the_places_that_free_up_during_a_pause_are_not_lost(env, probe):
+    run = env.run(batch, Job(probe, 6, cap=2, singly=True, pausing=(0,)))
+    run.pause()
+    run.resume()
+    run.resume()
+    assert run.progress("process") == Progress(total=6, completed=1, available=2, pending=3)

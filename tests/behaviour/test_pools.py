@@ -4,7 +4,6 @@ import pytest
 
 from tests.behaviour import jobs
 from tests.behaviour.jobs import WAIT, Job, batch, most_at_once, states, status_of, wait_for_items
-from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module", params=["prefork", "threads", "solo", "gevent"])
@@ -67,11 +66,13 @@ def test_an_async_step_is_interrupted_at_its_timeout(flow):
     assert flow.enqueue(jobs.overrun_later).wait(WAIT).error_kind == "timeout"
 
 
-def test_a_warm_shutdown_records_what_is_running_and_gives_back_the_rest(flow, worker, make_env, probe):
+def test_a_warm_shutdown_records_what_is_running_and_gives_back_the_rest(
+    flow, worker, journal, make_env, probe
+):
     run = flow.submit(batch, job := Job(probe, 60, cap=1, blocked=(30,)))
     wait_for_items(run, "completed", 30)
     worker.send_signal(signal.SIGTERM)
-    wait_until(lambda: "Warm shutdown" in worker.log(), "the worker to take the signal", WAIT)
+    journal.wait_at(f"{worker.pid}-stopping", WAIT)
     probe.open()
     assert worker.wait(WAIT) == 0
     assert states(run) == ["completed"] * 31 + ["available"] + ["pending"] * 28

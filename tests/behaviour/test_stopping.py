@@ -130,3 +130,35 @@ def test_a_lease_lasts_at_least_the_steps_timeout(make_env):
         return "in time"
 
     assert env.flow.enqueue(freeze).result() == "in time"
+
+
+def test_a_result_that_comes_after_a_cancel_is_ignored(env):
+    @step
+    def stubborn(number: int) -> int:
+        context().run.cancel()
+        return number
+
+    run = env.run(workflow(lambda: stubborn.for_each(range(3))))
+    assert states(run, "stubborn") == ["cancelled"] * 3
+
+
+def test_work_under_an_expired_lease_is_run_again_and_only_the_new_result_counts(
+    make_embedded, make_env, probe
+):
+    @step
+    def stall() -> int:
+        probe.record()
+        if context().attempt == 1:
+            context().sleep(WAIT)
+        return context().attempt
+
+    flow = make_embedded(stall)
+    run = flow.enqueue(stall)
+    probe.wait_for_calls(1)
+    # A sweeper whose clock is ahead sees the lease as expired.
+    sweeper = make_env()
+    events = jobs.events_of(sweeper.flow)
+    sweeper.advance_time(31)
+    assert events == [("reclaimed", "stall")]
+    make_env(include=[stall]).advance_time(60)
+    assert (run.result(WAIT), status_of(run, "stall").attempts) == (2, 2)

@@ -33,6 +33,12 @@ def published(stack):
     return messages
 
 
+def queued_messages(cluster):
+    with cluster.app.connection_for_write() as connection:
+        queue = cluster.app.amqp.queues[cluster.default_queue](connection.default_channel)
+        return queue.queue_declare().message_count
+
+
 def test_the_cap_holds_across_workers(cluster, probe):
     job = Job(probe, 60, cap=3, singly=True, blocked=(0, 1, 2), seconds=0.003)
     run = cluster.flow.submit(batch, job)
@@ -135,11 +141,21 @@ def test_the_broker_holds_about_as_many_messages_as_the_cap(cluster, journal, pr
     run = cluster.flow.submit(batch, Job(probe, 10_000, cap=8, singly=True, blocked=tuple(range(8))))
     try:
         probe.wait_for_calls(4, timeout=WAIT)
-        with cluster.app.connection_for_write() as connection:
-            queue = cluster.app.amqp.queues[cluster.default_queue](connection.default_channel)
-            assert 4 <= received() - before + queue.queue_declare().message_count <= 16
+        assert 4 <= queued_messages(cluster) + received() - before <= 16
     finally:
         run.cancel()
+
+
+def test_the_broker_holds_no_message_for_an_item_in_backoff(cluster, make_env, probe):
+    run = cluster.flow.submit(batch, Job(probe, 1, failing=(0,)))
+    wait_for_items(run, "retrying", 1)
+    wait_until(lambda: queued_messages(cluster) == 0, "an empty queue")
+    inspector = cluster.app.control.inspect(timeout=WAIT, limit=len(cluster.workers))
+    assert list(inspector.scheduled().values()) == [[], []]
+    wait_until(lambda: list(inspector.reserved().values()) == [[], []], "no prefetched message")
+    probe.open("mended")
+    make_env(include=[jobs], namespace=cluster.namespace).advance_time(jobs.BACKOFF + 1)
+    assert (run.result(WAIT), probe.values()) == ([0], [0, 0])
 
 
 def test_messages_are_few_and_small_whatever_the_size_of_the_run(idle_cluster, published):
