@@ -8,11 +8,14 @@ from fanflow.errors import (
     Cancelled,
     ConfigurationError,
     DatabaseUnavailable,
+    Failed,
     FanflowError,
     InvalidState,
     InvalidValue,
+    ItemFailed,
     PayloadTooLarge,
     Permanent,
+    RetryAfter,
     RunNotCompleted,
     RunNotFound,
     SchemaOutdated,
@@ -21,9 +24,13 @@ from fanflow.errors import (
     UnknownNode,
     UnknownStep,
 )
+from fanflow.graph.directives import Continue, Stop
 from fanflow.graph.durations import Duration
 from fanflow.graph.future import Future, gather
+from fanflow.graph.limit import Limit
+from fanflow.graph.outcome import ItemError, Outcome
 from fanflow.graph.step import Step, step
+from fanflow.graph.waits import sleep, wait_for
 from fanflow.graph.workflow import Workflow, workflow
 from fanflow.reports import Event, Progress, RunStatus, StepStatus
 from fanflow.states import ErrorKind, EventType, RunState, StepState
@@ -37,19 +44,26 @@ __all__ = [
     "BuildError",
     "Cancelled",
     "ConfigurationError",
+    "Continue",
     "DatabaseUnavailable",
     "Duration",
     "ErrorKind",
     "Event",
     "EventType",
+    "Failed",
     "Fanflow",
     "FanflowError",
     "Future",
     "InvalidState",
     "InvalidValue",
+    "ItemError",
+    "ItemFailed",
+    "Limit",
+    "Outcome",
     "PayloadTooLarge",
     "Permanent",
     "Progress",
+    "RetryAfter",
     "Run",
     "RunNotCompleted",
     "RunNotFound",
@@ -61,13 +75,16 @@ __all__ = [
     "StepLost",
     "StepState",
     "StepStatus",
+    "Stop",
     "TooManyItems",
     "UnknownNode",
     "UnknownStep",
     "Workflow",
     "context",
     "gather",
+    "sleep",
     "step",
+    "wait_for",
     "workflow",
 ]
 

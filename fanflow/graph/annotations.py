@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import GenericAlias, NoneType, UnionType
 from typing import Annotated, Any, Literal, NewType, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, RootModel
+from pydantic import AfterValidator, BaseModel, RootModel
 from typing_extensions import get_type_hints, is_protocol, is_typeddict
 from typing_inspection.typing_objects import is_typealiastype
 
@@ -45,6 +45,25 @@ def describe(annotation: Any) -> str:
 
 def list_of(annotation: Any) -> Any:
     return GenericAlias(list, (annotation,))
+
+
+def list_of_each(annotations: Sequence[Any]) -> Any:
+    """A list whose members are each decoded by their own annotation, which a union would have to guess."""
+    if all(annotation == annotations[0] for annotation in annotations):
+        return list_of(union_of(annotations))
+    return Annotated[GenericAlias(tuple, tuple(annotations)), AfterValidator(_as_list)]
+
+
+def _as_list(members: tuple[Any, ...]) -> list[Any]:
+    return list(members)
+
+
+def element_of(annotation: Any, containers: tuple[Any, ...]) -> Any | None:
+    """X, where the annotation is one of these containers of X."""
+    if (get_origin(annotation) or annotation) not in containers:
+        return None
+    element = (*get_args(annotation), Any)[0]
+    return NoneType if element is None else element
 
 
 def union_of(annotations: Iterable[Any]) -> Any:
@@ -200,6 +219,11 @@ def _fields(annotation: Any) -> dict[str, Any]:
         hints = {}
     filled = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation), strict=False))
     types = {name: hints.get(name, Any) for name in names}
-    return {
-        name: filled.get(hint, Any) if isinstance(hint, TypeVar) else hint for name, hint in types.items()
-    }
+    return {name: _fill(hint, filled) for name, hint in types.items()}
+
+
+def _fill(hint: Any, filled: dict[Any, Any]) -> Any:
+    if isinstance(hint, TypeVar):
+        return filled.get(hint, Any)
+    parameters = getattr(hint, "__parameters__", ()) if get_origin(hint) else ()
+    return hint[tuple(filled.get(parameter, Any) for parameter in parameters)] if parameters else hint

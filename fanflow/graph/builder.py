@@ -1,14 +1,15 @@
 """Runs a workflow function on its input, and gives the plan that it made."""
 
 import enum
-from types import NoneType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Final
 
 from fanflow.errors import BuildError, InvalidValue
-from fanflow.graph.codec import codec_for
 from fanflow.graph.draft import Draft
-from fanflow.graph.future import active_draft
+from fanflow.graph.future import Future, active_draft
 from fanflow.graph.plan import Plan
+from fanflow.graph.references import output_of
 from fanflow.graph.registry import Registry
 from fanflow.graph.signature import Signature
 from fanflow.graph.step import Step
@@ -27,19 +28,9 @@ def build(workflow: Workflow[Any], input: Any, registry: Registry) -> Plan:
         raise BuildError(f"{workflow!r} is not a workflow; decorate its function with @workflow")
     owner = f"workflow {workflow.name!r}"
     arguments, text = _accept(workflow.signature, input, owner)
-    draft = Draft(registry)
-    token = active_draft.set(draft)
-    try:
+    with _building(Draft(registry)) as draft:
         result = workflow.function(*arguments)
-    finally:
-        draft.finished = True
-        active_draft.reset(token)
-    nodes = tuple(draft.nodes.values())
-    if result is None:
-        return Plan(workflow.name, text, nodes, None, NoneType)
-    draft.check_future(result, f"what {owner} returns")
-    codec_for(result.annotation)  # An as_type that cannot be decoded should fail before the run, not after.
-    return Plan(workflow.name, text, nodes, result.reference, result.annotation)
+    return draft.plan(workflow.name, text, result, f"what {owner} returns")
 
 
 def build_job(step: Step[Any], input: Any, registry: Registry) -> Plan:
@@ -47,9 +38,30 @@ def build_job(step: Step[Any], input: Any, registry: Registry) -> Plan:
     if not isinstance(step, Step):
         raise BuildError(f"{step!r} is not a step; decorate its function with @step")
     arguments, text = _accept(step.signature, input, f"step {step.name!r}")
-    draft = Draft(registry)
-    result = draft.add(step, arguments, {}, fan_out=False)
-    return Plan(step.name, text, tuple(draft.nodes.values()), result.reference, result.annotation)
+    with _building(Draft(registry)) as draft:
+        result = step.do(*arguments)
+    return draft.plan(step.name, text, result, "the job")
+
+
+def extend(
+    node_name: str, annotation: Any, then: Callable[[Future[Any]], Future[Any]], registry: Registry
+) -> Plan:
+    """The nodes that `then` adds after an existing one, and the new result. It has no workflow or input."""
+    with _building(Draft(registry, existing=[node_name])) as draft:
+        result = then(Future(draft, output_of(node_name), annotation, f"node {node_name!r}"))
+    what = f"what the continuation of {node_name!r} returns"
+    draft.check_future(result, what)
+    return draft.plan("", "null", result, what)
+
+
+@contextmanager
+def _building(draft: Draft) -> Iterator[Draft]:
+    token = active_draft.set(draft)
+    try:
+        yield draft
+    finally:
+        draft.finished = True
+        active_draft.reset(token)
 
 
 def _accept(signature: Signature, input: Any, owner: str) -> tuple[tuple[Any, ...], str]:

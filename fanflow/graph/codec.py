@@ -1,5 +1,7 @@
 """Turns values into JSON text and back, through their annotations."""
 
+import json
+from functools import cached_property
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -9,6 +11,7 @@ from pydantic_core import SchemaError, SchemaSerializer, SchemaValidator
 from fanflow.errors import BuildError, InvalidValue
 from fanflow.graph.annotations import cached_by_annotation, describe
 from fanflow.graph.fidelity import Flaw, find_change, find_unwritable
+from fanflow.graph.json_schema import WireJsonSchema
 from fanflow.graph.wire_schema import WIRE_CONFIG, WireSchema
 
 _JSON_SCALARS = frozenset({int, float, str, bool, NoneType})
@@ -34,12 +37,18 @@ class Codec:
                 f"{describe(annotation)} cannot be stored as JSON: {cause}. "
                 "Use a pydantic model, a dataclass or plain data"
             ) from error
+        self._schema = wire.schema
         self.immutable = wire.immutable
         """Whether decoded values can be shared between calls, since nothing can change them."""
         self._has_classes = wire.has_classes
         # "1" is no int. Models and validators keep their own rules, which may count on coercion.
         self._strict = None if wire.has_classes or wire.has_functions else True
         self._safe_types = _safe_types(annotation)
+
+    @cached_property
+    def json_schema(self) -> str:
+        """The JSON Schema of what `decode` reads, as text. It leaves out what validator functions check."""
+        return json.dumps(WireJsonSchema().generate(self._schema), separators=(",", ":"))
 
     def encode(self, value: Any) -> str:
         """Compact JSON, from which `decode` gives an equal value of the same type."""

@@ -1,73 +1,62 @@
 """A graph while its workflow function is adding to it."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Iterator
 from types import NoneType
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
-from fanflow.errors import BuildError, InvalidValue
-from fanflow.graph.annotations import conflicts, describe, item_type, list_of
-from fanflow.graph.codec import Codec, codec_for
-from fanflow.graph.fidelity import find_unwritable
+from fanflow.errors import BuildError
+from fanflow.graph.codec import codec_for
 from fanflow.graph.future import Future
-from fanflow.graph.options import (
-    MAX_NAME_LENGTH,
-    FanOutOptions,
-    NodeOptions,
-    check_choice,
-    check_option_names,
-    checked_integer,
-    checked_name,
-)
-from fanflow.graph.plan import OnDepFailure, OnItemFailure, PlannedNode
-from fanflow.graph.references import Reference, literal, nodes_in, output_of
+from fanflow.graph.options import MAX_NAME_LENGTH, checked_name
+from fanflow.graph.plan import Plan, PlannedNode
+from fanflow.graph.references import Reference, nodes_in, output_of
 
 if TYPE_CHECKING:
     from fanflow.graph.registry import Registry
-    from fanflow.graph.step import Step
-
-_ON_DEP_FAILURE = get_args(OnDepFailure)
-_ON_ITEM_FAILURE = get_args(OnItemFailure)
 
 
 class Draft:
-    def __init__(self, registry: "Registry") -> None:
-        self.nodes: dict[str, PlannedNode] = {}
+    def __init__(self, registry: "Registry", existing: Iterable[str] = ()) -> None:
+        self.registry = registry
         self.finished = False
-        self._registry = registry
+        self._nodes: list[PlannedNode] = []
+        self._names = set(existing)
+        self._pageable: set[str] = set()
         self._last_number: dict[str, int] = {}
 
-    def add(self, step: "Step[Any]", inputs: tuple[Any, ...], options: Any, *, fan_out: bool) -> Future[Any]:
-        if options:
-            _check_options(step, options, fan_out)
-        step.signature.check_input_count(len(inputs))
-        self._registry.require(step)
-        output_type = step.output_codec.annotation
-        references = tuple(
-            self._items(step, value) if fan_out and position == 0 else self._input(step, position, value)
-            for position, value in enumerate(inputs)
-        )
-        awaited = (*references, *self._after(options.get("after")))
-        name = self._name(step, options.get("id"))
-        self.nodes[name] = PlannedNode(
-            name=name,
-            step=step.name,
-            version=step.version,
-            queue=step.queue,
-            priority=step.priority,
-            timeout=step.timeout,
-            retention=step.retention,
-            max_reclaims=step.max_reclaims,
-            is_action=step.is_action,
-            inputs=references,
-            dependencies=tuple({node: None for reference in awaited for node in nodes_in(reference)}),
-            fan_out=fan_out,
-            max_parallel=options.get("max_parallel"),
+    def add(self, step: str, inputs: tuple[Reference, ...], options: Any, **fields: Any) -> Reference:
+        """Adds a node, and gives its output. `options` are the caller's, and `fields` the planned node's."""
+        awaited = (*inputs, *self._after(options.get("after")))
+        node = PlannedNode(
+            name=self._name(step, options.get("id")),
+            step=step,
+            inputs=inputs,
+            dependencies=tuple({name: None for reference in awaited for name in nodes_in(reference)}),
             on_dep_failure=options.get("on_dep_failure", "fail_run"),
-            on_item_failure=options.get("on_item_failure", "cancel"),
+            **fields,
         )
-        if fan_out:
-            output_type = NoneType if step.is_action else list_of(output_type)
-        return Future(self, output_of(name), output_type, f"step {step.name!r}")
+        self._nodes.append(node)
+        self._names.add(node.name)
+        if node.fan_out or node.generates:
+            self._pageable.add(node.name)
+        return output_of(node.name)
+
+    def streamed(self, reference: Reference) -> Reference:
+        """The reference for an input that can be read in pages, where the value is stored that way."""
+        if reference.keys() == {"node"} and reference["node"] in self._pageable:
+            return {**reference, "stream": True}
+        return reference
+
+    def plan(self, workflow: str, input: str, result: Future[Any] | None, what: str) -> Plan:
+        """`what` names the result in errors."""
+        if result is None:
+            return Plan(workflow, input, tuple(self._settled_nodes(None)), None, NoneType)
+        self.check_future(result, what)
+        result_type = result.exact_type()
+        codec_for(result_type)  # An as_type that cannot be decoded should fail before the run, not after.
+        nodes = tuple(self._settled_nodes(result.reference))
+        return Plan(workflow, input, nodes, result.reference, result_type)
 
     def check_future(self, future: object, what: str) -> None:
         if not isinstance(future, Future):
@@ -81,33 +70,16 @@ class Draft:
                 "make it in this workflow, and keep no future between calls"
             )
 
-    def _input(self, step: "Step[Any]", position: int, value: Any) -> Reference:
-        codec = step.input_codecs[position]
-        if not isinstance(value, Future):
-            return _encode_literal(step, position, codec, value)
-        self.check_future(value, "an input")
-        if any(conflicts(given, codec.annotation) for given in value.must_fit):
-            raise _mismatch(step, position, f"{value.source} gives {describe(value.annotation)}")
-        return value.reference
-
-    def _items(self, step: "Step[Any]", items: Any) -> Reference:
-        wanted = step.input_codecs[0].annotation
-        if isinstance(items, list | tuple | range):
-            return _encode_literal(step, 0, codec_for(list_of(wanted)), list(items))
-        if not isinstance(items, Future):
-            raise BuildError(
-                f"{step.name}.for_each() needs a list, a tuple, a range or the future of a list, "
-                f"not {type(items).__name__}; make a list of the items"
-            )
-        self.check_future(items, "the items")
-        if item_type(items.annotation) is None:
-            raise BuildError(
-                f"{step.name}.for_each() needs a list of {describe(wanted)}, but {items.source} gives "
-                f"{describe(items.annotation)}; return a list there, or pick one out with field()"
-            )
-        if any(conflicts(item_type(given), wanted) for given in items.must_fit):
-            raise _mismatch(step, 0, f"{items.source} gives {describe(items.annotation)} as the items")
-        return items.reference
+    def _settled_nodes(self, result: Reference | None) -> Iterator[PlannedNode]:
+        streamed: set[str] = set()
+        read_whole = set(nodes_in(result or {}))
+        for node in self._nodes:
+            for reference in node.inputs:
+                (streamed if "stream" in reference else read_whole).update(nodes_in(reference))
+        only_streamed = streamed - read_whole
+        for node in self._nodes:
+            is_joined = not (node.fan_out and node.name in only_streamed)
+            yield node if is_joined else dataclasses.replace(node, collects=False)
 
     def _after(self, after: Any) -> list[Reference]:
         if after is None:
@@ -117,53 +89,15 @@ class Draft:
             self.check_future(future, "after")
         return [future.reference for future in futures]
 
-    def _name(self, step: "Step[Any]", explicit: object) -> str:
+    def _name(self, default: str, explicit: object) -> str:
         if explicit is not None:
             name = checked_name(explicit, "a node's id")
-            if name in self.nodes:
+            if name in self._names:
                 raise BuildError(f"the id {name!r} is taken by an earlier node; choose another")
             return name
-        name = step.name
-        while name in self.nodes:
-            number = self._last_number[step.name] = self._last_number.get(step.name, 1) + 1
+        name = default
+        while name in self._names:
+            number = self._last_number[default] = self._last_number.get(default, 1) + 1
             suffix = f"-{number}"
-            name = step.name[: MAX_NAME_LENGTH - len(suffix)] + suffix
+            name = default[: MAX_NAME_LENGTH - len(suffix)] + suffix
         return name
-
-
-def _check_options(step: "Step[Any]", options: dict[str, Any], fan_out: bool) -> None:
-    call = f"{step.name}.{'for_each' if fan_out else 'do'}()"
-    if "max_wait" in options:
-        raise BuildError(f"max_wait is only for wait nodes, not for {call}; use @step(timeout=...)")
-    known = (FanOutOptions if fan_out else NodeOptions).__optional_keys__
-    for option in options.keys() - known:
-        if option in step.signature.input_names:
-            raise BuildError(f"{call} takes inputs by position; pass {option!r} without its name")
-    check_option_names(options, known, call)
-    if options.get("max_parallel") is not None:
-        checked_integer(options["max_parallel"], f"max_parallel of {call}", 1)
-    for option, choices in (("on_dep_failure", _ON_DEP_FAILURE), ("on_item_failure", _ON_ITEM_FAILURE)):
-        if option in options:
-            check_choice(options[option], f"{option} of {call}", choices)
-
-
-def _name_input(step: "Step[Any]", position: int) -> str:
-    return f"input {step.signature.input_names[position]!r} of step {step.name!r}"
-
-
-def _mismatch(step: "Step[Any]", position: int, given: str) -> BuildError:
-    wanted = describe(step.input_codecs[position].annotation)
-    return BuildError(f"{_name_input(step, position)} is {wanted}, but {given}; make the annotations agree")
-
-
-def _encode_literal(step: "Step[Any]", position: int, codec: Codec, value: Any) -> Reference:
-    try:
-        return literal(codec.encode(value))
-    except InvalidValue as error:
-        flaw = find_unwritable(value)
-        if flaw and isinstance(flaw.culprit, Future):
-            raise BuildError(
-                f"{_name_input(step, position)} has the future from {flaw.culprit.source} inside a value; "
-                "use gather(*futures) for a list, or pass each future as an input of its own"
-            ) from None
-        raise BuildError(f"{_name_input(step, position)} is {error}") from None

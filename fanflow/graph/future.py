@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 from fanflow.errors import BuildError
-from fanflow.graph.annotations import conflicts, describe, follow, list_of, union_of
+from fanflow.graph.annotations import conflicts, describe, follow, list_of, list_of_each, union_of
 from fanflow.graph.references import Reference, gathered, part_of
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def current_draft(call: str) -> "Draft":
 class Future(Generic[R_co]):
     """The output of a node, a part of one, or a list of such. Pass it to a step, or return it."""
 
-    __slots__ = ("annotation", "draft", "must_fit", "reference", "source")
+    __slots__ = ("annotation", "draft", "members", "must_fit", "reference", "source")
 
     def __init__(self, draft: "Draft", reference: Reference, annotation: Any, source: str) -> None:
         self.draft = draft
@@ -39,6 +39,14 @@ class Future(Generic[R_co]):
         """What gives the value, in words for errors."""
         self.must_fit: tuple[Any, ...] = (annotation,)
         """What an input has to accept. A gather is sure to hold each member's type, which a union is not."""
+        self.members: tuple[Future[Any], ...] = ()
+        """What a gather was made of."""
+
+    def exact_type(self) -> Any:
+        """The annotation through which the value is decoded as a run's result."""
+        if not self.members:
+            return self.annotation
+        return list_of_each([member.exact_type() for member in self.members])
 
     @overload
     def field(self, path: str, as_type: type[T]) -> "Future[T]": ...
@@ -49,8 +57,14 @@ class Future(Generic[R_co]):
         if not isinstance(path, str) or not path.isprintable() or "" in path.split("."):
             raise BuildError(f"a field's path must be names joined by dots, such as 'a.b', not {path!r}")
         source = f"field {path!r} of {self.source}"
+        whole: Future[Any] = self
+        segments = path.split(".")
+        while segments and segments[0].isdecimal() and int(segments[0]) < len(whole.members):
+            whole = whole.members[int(segments.pop(0))]
+        if not segments and as_type is None:
+            return whole
         try:
-            keys, annotation = follow(self.annotation, tuple(path.split(".")))
+            keys, annotation = follow(whole.annotation, tuple(segments))
         except BuildError as error:
             raise BuildError(f"{source}: {error}") from None
         if as_type is not None:
@@ -59,7 +73,7 @@ class Future(Generic[R_co]):
                     f"{source} is {describe(annotation)}, not {describe(as_type)}; correct as_type"
                 )
             annotation = as_type
-        return Future(self.draft, part_of(self.reference, keys), annotation, source)
+        return Future(self.draft, part_of(whole.reference, keys), annotation, source)
 
     def __repr__(self) -> str:
         return f"<Future[{describe(self.annotation)}] from {self.source}>"
@@ -91,4 +105,5 @@ def gather(*futures: Future[T]) -> Future[list[T]]:
     joined.must_fit = tuple(list_of(member) for future in futures for member in future.must_fit) or (
         annotation,
     )
+    joined.members = futures
     return joined

@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from fanflow.errors import BuildError
 from fanflow.graph.durations import Duration
@@ -12,10 +12,14 @@ from fanflow.graph.suggestions import suggest
 
 if TYPE_CHECKING:
     from fanflow.graph.future import Future
+    from fanflow.graph.limit import Limit
+    from fanflow.states import RunState
 
 MAX_NAME_LENGTH = 200
 MAX_STORED_INTEGER = 2**31 - 1
 _ITEM_ID = re.compile(r"\[\d+\]$")
+
+Ending = Literal["completed", "failed", "cancelled"]
 
 
 class StepOptions(TypedDict, total=False):
@@ -31,6 +35,7 @@ class StepOptions(TypedDict, total=False):
     retention: Duration | None
     max_reclaims: int
     commit_each: bool
+    limit: "Limit | None"
 
 
 class NodeOptions(TypedDict, total=False):
@@ -42,6 +47,27 @@ class NodeOptions(TypedDict, total=False):
 class FanOutOptions(NodeOptions, total=False):
     max_parallel: int | None
     on_item_failure: OnItemFailure
+
+
+class TryEachOptions(FanOutOptions, total=False):
+    max_failures: int | None
+    max_failure_ratio: float | None
+    stop_on_failure: bool
+
+
+class AtEndOptions(TypedDict, total=False):
+    id: str | None
+    on: "Ending | RunState | Collection[Ending | RunState]"
+
+
+def one_or_several(given: object) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def checked_flag(flag: object, what: str) -> bool:
+    if not isinstance(flag, bool):
+        raise BuildError(f"{what} must be True or False, not {reprlib.repr(flag)}")
+    return flag
 
 
 def check_option_names(given: Iterable[str], known: Collection[str], owner: str) -> None:

@@ -15,6 +15,15 @@ NodeKind = Literal["step", "child", "wait", "sleep"]
 CHILD_VERSION = 0
 """The `version` of a child node, whose `step` is the name of a workflow. No step has it."""
 
+NO_HANDLER: dict[str, Any] = {
+    "version": CHILD_VERSION,
+    "queue": None,
+    "priority": None,
+    "retention": None,
+    "max_reclaims": 3,
+}
+"""The fields of a node that calls no step: a child, a wait or a sleep."""
+
 
 @dataclass(frozen=True, slots=True)
 class PlannedNode:

@@ -10,10 +10,13 @@ from typing import Any, TypeAlias
 from pydantic_core import SchemaSerializer, core_schema
 
 from fanflow.errors import BuildError, InvalidValue
-from fanflow.graph.annotations import follow, list_of, union_of
+from fanflow.graph.annotations import follow, list_of_each
 
 Reference: TypeAlias = dict[str, Any]
-"""`{"literal": JSON text}`, `{"node": name}` with an optional `"path"`, or `{"gather": [references]}`."""
+"""`{"literal": JSON text}`, `{"node": name}` with an optional `"path"`, or `{"gather": [references]}`.
+
+`{"node": name, "stream": True}` is the whole output of a fan-out or a generator, to be read in pages.
+"""
 
 _to_json = SchemaSerializer(core_schema.any_schema(), {"ser_json_inf_nan": "constants"}).to_json
 
@@ -87,7 +90,7 @@ def type_of(reference: Reference, output_type: Callable[[str], Any]) -> Any:
     if "literal" in reference:
         return Any
     if "gather" in reference:
-        return list_of(union_of(type_of(member, output_type) for member in reference["gather"]))
+        return list_of_each([type_of(member, output_type) for member in reference["gather"]])
     annotation = output_type(reference["node"])
     try:
         return follow(annotation, tuple(reference.get("path", ())))[1]

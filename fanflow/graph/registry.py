@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 from fanflow.errors import BuildError, ConfigurationError, UnknownStep
+from fanflow.graph.limit import Limit
 from fanflow.graph.step import Step
 from fanflow.graph.workflow import Workflow
 
@@ -22,12 +23,17 @@ class Registry:
         self._modules: list[ModuleType | str] = []
         self._steps: dict[tuple[str, int], Step[Any]] = {}
         self._workflows: dict[str, Workflow[Any]] = {}
+        self._deferred: list[Step[Any]] = []
+        self._limited: dict[str, tuple[Limit, Step[Any]]] = {}
         self._scanned = False
         self.add(*([include] if isinstance(include, str) or not isinstance(include, Iterable) else include))
 
     def add(self, *things: Includable) -> None:
         for thing in things:
-            if isinstance(thing, Step | Workflow):
+            if isinstance(thing, Step) and thing.is_deferred:
+                self._deferred.append(thing)
+                self._scanned = False
+            elif isinstance(thing, Step | Workflow):
                 self._register(thing)
             elif isinstance(thing, ModuleType | str):
                 self._modules.append(thing)
@@ -46,6 +52,8 @@ class Registry:
                 # isinstance would wake lazy proxies, such as Flask's request and Django's settings.
                 if issubclass(type(value), Step | Workflow):
                     self._register(value)
+        for step in list(self._deferred):
+            self._register(step)
         self._scanned = True
 
     def find(self, name: str, version: int) -> Step[Any] | None:
@@ -71,6 +79,19 @@ class Registry:
                 f"so {_origin(step)} would never run; give it another name and add it to include=[...]"
             )
 
+    def require_workflow(self, workflow: Workflow[Any]) -> None:
+        found = self.find_workflow(workflow.name)
+        if found is None:
+            raise UnknownStep(
+                f"workflow {workflow.name!r} is not registered, so no worker could start it as a child; "
+                f"add it, or its module {workflow.__module__!r}, to include=[...]"
+            )
+        if found is not workflow and _code(found) != _code(workflow):
+            raise UnknownStep(
+                f"workflow {workflow.name!r} is registered as {_origin(found)}, so {_origin(workflow)} "
+                "would never run; give it another name and add it to include=[...]"
+            )
+
     def find_workflow(self, name: str) -> Workflow[Any] | None:
         if not self._scanned or name not in self._workflows:
             self.load()
@@ -88,6 +109,7 @@ class Registry:
             return sorted(self._steps)
 
     def _register(self, thing: Step[Any] | Workflow[Any]) -> None:
+        _ = thing.name  # A deferred step loads here, which may import modules, and so must hold no lock.
         with self._lock:
             if isinstance(thing, Workflow):
                 if (rival := self._workflows.setdefault(thing.name, thing)) is not thing:
@@ -103,6 +125,13 @@ class Registry:
                         f"two steps are named {name!r} at version {version}: {_origin(other)} and "
                         f"{_origin(thing)}; give one another name or version in @step(...)"
                     )
+            if thing.limit:
+                first, owner = self._limited.setdefault(thing.limit.name, (thing.limit, thing))
+                if first.allowance != thing.limit.allowance:
+                    raise BuildError(
+                        f"limit {first.name!r} has {first.allowance} in {_origin(owner)}, but "
+                        f"{thing.limit.allowance} in {_origin(thing)}; share one Limit, or rename one"
+                    )
             self._steps.update(dict.fromkeys(keys, thing))
 
 
@@ -117,8 +146,8 @@ def _imported(module: ModuleType | str) -> ModuleType:
         ) from error
 
 
-def _code(step: Step[Any]) -> object:
-    return getattr(inspect.unwrap(step.function), "__code__", step.function)
+def _code(thing: Step[Any] | Workflow[Any]) -> object:
+    return getattr(inspect.unwrap(thing.function), "__code__", thing.function)
 
 
 def _origin(thing: Step[Any] | Workflow[Any]) -> str:

@@ -3,14 +3,26 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+)
 from functools import cached_property
 from types import FrameType, SimpleNamespace
 from typing import Any, Never, NoReturn, get_type_hints
 
 from fanflow.errors import BuildError
+from fanflow.graph.annotations import describe, element_of, list_of
 from fanflow.graph.codec import Codec, codec_for
 from fanflow.graph.options import checked_name
+
+_STREAMED = (Iterable, Iterator)
+_YIELDING = (*_STREAMED, Generator, AsyncIterable, AsyncIterator, AsyncGenerator)
 
 
 class Signature:
@@ -18,8 +30,7 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], owner: str) -> None:
         self._owner = owner
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise BuildError(f"{owner} is a generator; return its values in a list")
+        self.generates = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         signature = _signature_of(function)
         inputs = []
         for parameter in signature.parameters.values():
@@ -38,12 +49,27 @@ class Signature:
 
     @cached_property
     def input_types(self) -> tuple[Any, ...]:
-        return tuple(map(self._resolve, self.input_names))
+        """As they are stored, so `list[X]` for an `Iterable[X]`."""
+        pairs = zip(self.input_names, self.streamed_elements, strict=True)
+        return tuple(self._resolve(name) if element is None else list_of(element) for name, element in pairs)
+
+    @cached_property
+    def streamed_elements(self) -> tuple[Any | None, ...]:
+        """For each input, X if it is an `Iterable[X]` or an `Iterator[X]`."""
+        return tuple(element_of(self._resolve(name), _STREAMED) for name in self.input_names)
 
     @cached_property
     def output_type(self) -> Any:
         annotation = self._resolve("return")
-        return Any if annotation in (Never, NoReturn) else annotation
+        if not self.generates:
+            return Any if annotation in (Never, NoReturn) else annotation
+        element = Any if annotation is Any else element_of(annotation, _YIELDING)
+        if element is None:
+            raise BuildError(
+                f"{self._owner} is a generator, but is annotated {describe(annotation)}; "
+                "write Iterator[X], or AsyncIterator[X] for an async one"
+            )
+        return list_of(element)
 
     @cached_property
     def input_codecs(self) -> tuple[Codec, ...]:
@@ -52,7 +78,8 @@ class Signature:
 
     @cached_property
     def output_codec(self) -> Codec:
-        return self._codec(self.output_type, "the output")
+        """That of one element, for a generator."""
+        return self._codec(self.output_type.__args__[0] if self.generates else self.output_type, "the output")
 
     def check_input_count(self, count: int) -> None:
         if count < len(self.input_names) - len(self.defaults):

@@ -7,16 +7,27 @@ import functools
 import inspect
 import random
 import reprlib
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Never, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from fanflow.errors import BuildError
 from fanflow.graph.codec import Codec
 from fanflow.graph.durations import to_seconds
-from fanflow.graph.options import StepOptions, check_option_names, checked_integer, checked_name
+from fanflow.graph.limit import Limit
+from fanflow.graph.options import (
+    StepOptions,
+    check_option_names,
+    checked_flag,
+    checked_integer,
+    checked_name,
+    one_or_several,
+)
 from fanflow.graph.signature import Signature, name_of
 from fanflow.graph.step_calls import StepCalls
+
+if TYPE_CHECKING:
+    from fanflow.graph.registry import Registry
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,16 +40,21 @@ _JITTER = 0.25
 class Step(StepCalls[F_co]):
     """Made by `@step`. Its type parameter is the function's type, as in `Step[Callable[[Item], Result]]`."""
 
+    noun = "step"
+    is_deferred = False
+    """Whether its attributes should be left unread until the application is running."""
+
     def __init__(self, function: Callable[..., Any], **options: Unpack[StepOptions]) -> None:
         check_option_names(options, StepOptions.__optional_keys__, "@step")
         self.name = name_of(function, options.get("name"), "step")
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.signature = Signature(function, f"step {self.name!r}")
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+        self.generates = self.signature.generates
 
         of = f"of step {self.name!r}"
-        aliases = _one_or_several(options.get("aliases", ()))
+        aliases = one_or_several(options.get("aliases", ()))
         self.aliases = tuple(checked_name(alias, f"an alias {of}") for alias in aliases)
         self.version = checked_integer(options.get("version", 1), f"version {of}", 1)
         self.max_attempts = checked_integer(options.get("max_attempts", 3), f"max_attempts {of}", 1)
@@ -58,11 +74,22 @@ class Step(StepCalls[F_co]):
             backoff = _exponential_backoff
         self._backoff = backoff if callable(backoff) else to_seconds(backoff, f"backoff {of}")
 
-        commit_each = options.get("commit_each", False)
-        if not isinstance(commit_each, bool):
-            raise BuildError(f"commit_each {of} must be True or False, not {reprlib.repr(commit_each)}")
+        commit_each = checked_flag(options.get("commit_each", False), f"commit_each {of}")
         # Work that must never repeat cannot share a claim with other work.
         self.commit_each = commit_each or self.max_reclaims == 0
+
+        self.limit: Limit | None = options.get("limit")
+        if not isinstance(self.limit, Limit | None):
+            raise BuildError(f"limit {of} must be a Limit(name, ...), not {reprlib.repr(self.limit)}")
+        if self.limit and self.limit.key and not self.signature.input_names:
+            raise BuildError(f"the limit {of} has a key, but the step has no input to take it from; add one")
+
+    @staticmethod
+    def from_task(task: Any, /, **options: Unpack[StepOptions]) -> "Step[Callable[..., Any]]":
+        """A step that calls a Celery task, with its name, queue, time limit and retry policy."""
+        from fanflow.graph.celery_task import TaskStep  # It derives from this class.
+
+        return TaskStep(task, options)
 
     @functools.cached_property
     def input_codecs(self) -> tuple[Codec, ...]:
@@ -72,13 +99,25 @@ class Step(StepCalls[F_co]):
     def output_codec(self) -> Codec:
         return self.signature.output_codec
 
-    @property
-    def output_type(self) -> Any:
-        return self.signature.output_type
-
     @functools.cached_property
     def is_action(self) -> bool:
         return self.output_type is NoneType
+
+    def streams(self, position: int) -> bool:
+        return self.signature.streamed_elements[position] is not None
+
+    def node_fields(self, registry: "Registry") -> dict[str, Any]:
+        registry.require(self)
+        _ = self.output_codec  # An output that cannot be stored should fail the build, not the run.
+        return {
+            "version": self.version,
+            "queue": self.queue,
+            "priority": self.priority,
+            "timeout": self.timeout,
+            "retention": self.retention,
+            "max_reclaims": self.max_reclaims,
+            "generates": self.generates,
+        }
 
     def backoff_after(self, attempt: int) -> float:
         """Seconds to wait once that attempt, counted from 1, has failed."""
@@ -104,12 +143,30 @@ if TYPE_CHECKING:
             self: "AsyncStep[Callable[P, R]]", /, *args: P.args, **kwargs: P.kwargs
         ) -> Coroutine[Any, Any, R]: ...
 
+    class GeneratorStep(Step[F_co]):
+        """Typed by the list of what it yields, which is what its future stands for."""
+
+        def __call__(  # type: ignore[override]
+            self: "GeneratorStep[Callable[P, list[R]]]", /, *args: P.args, **kwargs: P.kwargs
+        ) -> Iterator[R]: ...
+
+    class AsyncGeneratorStep(Step[F_co]):
+        def __call__(  # type: ignore[override]
+            self: "AsyncGeneratorStep[Callable[P, list[R]]]", /, *args: P.args, **kwargs: P.kwargs
+        ) -> AsyncIterator[R]: ...
+
 
 class StepDecorator(Protocol):
     @overload
     def __call__(self, function: Callable[P, Never], /) -> Step[Callable[P, Any]]: ...
     @overload
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> "AsyncStep[Callable[P, R]]": ...
+    @overload
+    def __call__(self, function: Callable[P, Iterator[R]], /) -> "GeneratorStep[Callable[P, list[R]]]": ...
+    @overload
+    def __call__(
+        self, function: Callable[P, AsyncIterator[R]], /
+    ) -> "AsyncGeneratorStep[Callable[P, list[R]]]": ...
     @overload
     def __call__(self, function: Callable[P, R], /) -> Step[Callable[P, R]]: ...
 
@@ -121,6 +178,14 @@ def step(function: Callable[P, Never], /, **options: Unpack[StepOptions]) -> Ste
 def step(
     function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[StepOptions]
 ) -> "AsyncStep[Callable[P, R]]": ...
+@overload
+def step(
+    function: Callable[P, Iterator[R]], /, **options: Unpack[StepOptions]
+) -> "GeneratorStep[Callable[P, list[R]]]": ...
+@overload
+def step(
+    function: Callable[P, AsyncIterator[R]], /, **options: Unpack[StepOptions]
+) -> "AsyncGeneratorStep[Callable[P, list[R]]]": ...
 @overload
 def step(function: Callable[P, R], /, **options: Unpack[StepOptions]) -> Step[Callable[P, R]]: ...
 @overload
@@ -136,14 +201,10 @@ def _exponential_backoff(attempt: int) -> float:
     return seconds * (1 + _JITTER * random.random())
 
 
-def _one_or_several(given: object) -> tuple[Any, ...]:
-    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-
-
 def _exception_classes(given: object, what: str) -> tuple[type[BaseException], ...] | None:
     if given is None:
         return None
-    classes = _one_or_several(given)
+    classes = one_or_several(given)
     for cls in classes:
         if not (isinstance(cls, type) and issubclass(cls, BaseException)):
             raise BuildError(f"{what} must be an exception class or several, not {reprlib.repr(cls)}")

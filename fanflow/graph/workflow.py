@@ -3,21 +3,30 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import NoneType
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Union, get_args, get_origin, overload
 
 from fanflow.errors import BuildError
+from fanflow.graph.annotations import element_of, union_of
 from fanflow.graph.codec import Codec, codec_for
 from fanflow.graph.future import Future
+from fanflow.graph.plan import NO_HANDLER
 from fanflow.graph.signature import Signature, name_of
+from fanflow.graph.workflow_calls import WorkflowCalls
+
+if TYPE_CHECKING:
+    from fanflow.graph.registry import Registry
+    from fanflow.run import Run
 
 P = ParamSpec("P")
 Returned = TypeVar("Returned", bound=Future[Any] | None)
 F_co = TypeVar("F_co", covariant=True)
 
 
-class Workflow(Generic[F_co]):
+class Workflow(WorkflowCalls[F_co]):
     """Made by `@workflow`. Its type parameter is the function's: `Workflow[Callable[[A], Future[R]]]`."""
+
+    noun = "workflow"
 
     def __init__(self, function: Callable[..., Any], *, name: str | None = None) -> None:
         self.name = name_of(function, name, "workflow")
@@ -27,6 +36,8 @@ class Workflow(Generic[F_co]):
         self.signature = Signature(function, owner)
         if inspect.iscoroutinefunction(function):
             raise BuildError(f"{owner} only builds a graph, so it cannot be async; use a plain def")
+        if self.signature.generates:
+            raise BuildError(f"{owner} only builds a graph, so it cannot be a generator; return a future")
         if len(self.signature.input_names) > 1:
             raise BuildError(f"{owner} can take one input or none; put its inputs in one model or dataclass")
 
@@ -36,6 +47,19 @@ class Workflow(Generic[F_co]):
         codecs = self.signature.input_codecs
         return codecs[0] if codecs else codec_for(NoneType)
 
+    @property
+    def output_type(self) -> Any:
+        """R, from the annotation `Future[R]`. `Any` where the annotation does not tell."""
+        return _result_type(self.signature.output_type)
+
+    def partial_result(self, run: "Run[Any]", details: Any) -> Any:
+        """The `partial` of a failed run's `RunNotCompleted`, given the `details` of its error."""
+        return details
+
+    def node_fields(self, registry: "Registry") -> dict[str, Any]:
+        registry.require_workflow(self)
+        return {**NO_HANDLER, "kind": "child", "timeout": None}
+
     def __call__(self: "Workflow[Callable[P, Returned]]", /, *args: P.args, **kwargs: P.kwargs) -> Returned:
         """Calls the plain function, which adds its nodes to the workflow that is being built."""
         result: Returned = self.function(*args, **kwargs)
@@ -43,6 +67,15 @@ class Workflow(Generic[F_co]):
 
     def __repr__(self) -> str:
         return f"<Workflow {self.name!r}>"
+
+
+def _result_type(annotation: Any) -> Any:
+    if get_origin(annotation) in (Union, UnionType):
+        return union_of(map(_result_type, get_args(annotation)))
+    if annotation is NoneType:
+        return NoneType
+    element = element_of(annotation, (Future,))
+    return Any if element is None else element
 
 
 class WorkflowDecorator(Protocol):

@@ -135,7 +135,8 @@ def test_fields_and_gathers_feed_fan_outs():
 
     plan = plan_of(mixed)
     assert resolve(plan.result, {"b": "4", "title": '"t"'}) == '[4,"t"]'
-    assert plan.result_type == type_of(plan.result, {"b": int, "title": str}.get) == list[int | str]
+    assert plan.result_type == type_of(plan.result, {"b": int, "title": str}.get)
+    assert codec_for(plan.result_type).decode('[4,"a"]') == [4, "a"]
 
 
 MISTAKES = [

@@ -121,7 +121,7 @@ def test_functions_of_the_wrong_shape_are_refused():
     async def coroutine(): ...
 
     for declare, function, message in [
-        (step, generator, "generator"),
+        (workflow, generator, "generator"),
         (step, lambda *items: 1, "positional"),
         (step, lambda *, item: 1, "positional"),
         (step, "name", r"@step\(name="),

@@ -1,0 +1,90 @@
+"""Checks the options of a call that adds a node, and turns them into the planned node's fields."""
+
+import reprlib
+from enum import StrEnum
+from typing import Any, get_args
+
+from fanflow.errors import BuildError
+from fanflow.graph.options import (
+    AtEndOptions,
+    Ending,
+    FanOutOptions,
+    NodeOptions,
+    TryEachOptions,
+    check_choice,
+    check_option_names,
+    checked_flag,
+    checked_integer,
+    one_or_several,
+)
+from fanflow.graph.plan import OnDepFailure, OnItemFailure
+
+_ENDINGS = get_args(Ending)
+_CHOICES = {"on_dep_failure": get_args(OnDepFailure), "on_item_failure": get_args(OnItemFailure)}
+
+
+class Method(StrEnum):
+    DO = "do"
+    FOR_EACH = "for_each"
+    TRY_EACH = "try_each"
+    AT_END = "at_end"
+
+    @property
+    def fans_out(self) -> bool:
+        return self in (Method.FOR_EACH, Method.TRY_EACH)
+
+    @property
+    def options(self) -> frozenset[str]:
+        return _OPTIONS[self]
+
+
+_OPTIONS = {
+    Method.DO: NodeOptions.__optional_keys__,
+    Method.FOR_EACH: FanOutOptions.__optional_keys__,
+    Method.TRY_EACH: TryEachOptions.__optional_keys__,
+    Method.AT_END: AtEndOptions.__optional_keys__,
+}
+
+
+def fields_from_options(method: Method, options: dict[str, Any], call: str) -> dict[str, Any]:
+    if "max_wait" in options:
+        raise BuildError(f"max_wait is only for wait nodes, not for {call}; use @step(timeout=...)")
+    check_option_names(options, method.options, call)
+    for option, choices in _CHOICES.items():
+        if option in options:
+            check_choice(options[option], f"{option} of {call}", choices)
+    if method is Method.AT_END:
+        return {"at_end": _endings(options.get("on", _ENDINGS), f"on of {call}")}
+    if not method.fans_out:
+        return {}
+    tolerates = method is Method.TRY_EACH
+    return {
+        "fan_out": True,
+        "max_parallel": _count(options.get("max_parallel"), f"max_parallel of {call}", 1),
+        "on_item_failure": options.get("on_item_failure", "drain" if tolerates else "cancel"),
+        "tolerates": tolerates,
+        "max_failures": _count(options.get("max_failures"), f"max_failures of {call}", 0),
+        "max_failure_ratio": _ratio(options.get("max_failure_ratio"), f"max_failure_ratio of {call}"),
+        "stops_on_failure": checked_flag(options.get("stop_on_failure", False), f"stop_on_failure of {call}"),
+    }
+
+
+def _count(number: object, what: str, lowest: int) -> int | None:
+    return None if number is None else checked_integer(number, what, lowest)
+
+
+def _ratio(ratio: object, what: str) -> float | None:
+    if ratio is None:
+        return None
+    if isinstance(ratio, bool) or not isinstance(ratio, int | float) or not 0 <= ratio <= 1:
+        raise BuildError(f"{what} must be from 0 to 1, such as 0.01 for 1%, not {reprlib.repr(ratio)}")
+    return float(ratio)
+
+
+def _endings(on: object, what: str) -> tuple[str, ...]:
+    given = one_or_several(on)
+    if not given:
+        raise BuildError(f"{what} is empty, so the node would never run; leave it out to run on any ending")
+    for ending in given:
+        check_choice(ending, what, _ENDINGS)
+    return tuple(ending for ending in _ENDINGS if ending in given)
