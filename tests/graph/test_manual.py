@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from fanflow import Step, Workflow
 from fanflow.errors import BuildError
 from fanflow.graph.builder import NO_INPUT, build
 from fanflow.graph.registry import Registry
@@ -21,7 +22,17 @@ def test_the_examples_build_and_the_error_reads_as_shown(tmp_path):
 
     plan = build(names["search_two"], {"folder": tmp_path}, registry)
     assert [node.name for node in plan.nodes] == ["count", "discover", "count-2", "total", "total-2"]
-    assert [count(file, "@workflow") for file in discover(tmp_path).files] == [2]
+    assert [count(file, "@workflow") for file in discover(tmp_path).files] == [6]
+
+    registry.add(*(value for value in names.values() if isinstance(value, Step | Workflow)))
+    for name, given, last in [
+        ("search_readable", {"folder": tmp_path}, "total_of_readable"),
+        ("search_all", [{"folder": tmp_path}], "total"),
+        ("approve", {"folder": tmp_path}, "approval"),
+        ("measure", tmp_path, "add_up"),
+    ]:
+        assert build(names[name], given, registry).result == {"node": last}
+    assert names["add_up"](map(names["size"], names["walk"](tmp_path))) == script.stat().st_size
 
     with pytest.raises(BuildError) as caught:
         build(workflow(lambda: total.do(discover.do(tmp_path))), NO_INPUT, registry)

@@ -1,10 +1,10 @@
 """Read by mypy and pyright, never run. They must refuse the marked lines, and no other."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, assert_type
 
-from fanflow import Future, Step, Workflow, gather, step, workflow
+from fanflow import Future, Limit, Outcome, Step, Workflow, gather, sleep, step, wait_for, workflow
 
 
 @dataclass
@@ -116,3 +116,58 @@ step(max_attempts="5")  # refused
 a_step: Step[Callable[[int], str]] = fetch
 a_workflow: Workflow[Callable[[str], Future[int]]] = right
 not_that_workflow: Workflow[Callable[[int], Future[int]]] = right  # refused
+
+
+@step(limit=Limit("disk", rate=5, per=2, key=str))
+def numbers() -> Iterator[int]:
+    yield 1
+
+
+@step
+async def words() -> AsyncIterator[str]:
+    yield ""
+
+
+@step
+def add_up(values: Iterable[int]) -> int:
+    return 0
+
+
+@step
+def review(outcomes: list[Outcome[str]]) -> str:
+    assert_type(outcomes[0].value, str | None)
+    assert_type(numbers(), Iterator[int])
+    return outcomes[0].unwrap()
+
+
+@workflow
+def quiet(number: int) -> None:
+    pass
+
+
+@workflow
+def wider() -> None:
+    listed = assert_type(numbers.do(), Future[list[int]])
+    tried = assert_type(fetch.try_each(listed, max_failure_ratio=0.1), Future[list[Outcome[str]]])
+    assert_type(send.try_each(words.do(), stop_on_failure=True), Future[list[Outcome[None]]])
+    send.at_end(review.do(tried), on=("failed", "cancelled"))
+    log.at_end(add_up.do(listed), "a", on="completed", id="last")
+    assert_type(right.do("a"), Future[int])
+    add_up.do(assert_type(right.for_each(words.do(), max_parallel=2), Future[list[int]]))
+    assert_type(right.try_each(["a"]), Future[list[Outcome[int]]])
+    assert_type(quiet.do(1), Future[None])
+    assert_type(quiet.for_each(listed), Future[None])
+    assert_type(wait_for("go", bool, max_wait=1, default=False, after=sleep(1)), Future[bool])
+    assert_type(wait_for("go", list[int]), Future[list[int]])
+    Step.from_task(object()).do(1, "a")
+    fetch.try_each(["1"])  # refused
+    fetch.for_each([1], max_failures=1)  # refused
+    total.do(weigh.try_each([Item(1)]))  # refused
+    add_up.do(words.do())  # refused
+    send.at_end(1)  # refused
+    send.at_end("a", on="paused")  # refused
+    right.do(1)  # refused
+    right.for_each(listed)  # refused
+    answer = wait_for("go", int)
+    send.do(answer)  # refused
+    sleep("1")  # refused
