@@ -1,0 +1,8 @@
+"""Prints the JSON Schema of a document."""
+
+import json
+
+from fanflow.documents.shape import json_schema
+
+if __name__ == "__main__":
+    print(json.dumps(json_schema(), indent=2))

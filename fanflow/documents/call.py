@@ -1,0 +1,159 @@
+"""What a handler is given, and the record of what it did."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Final, Self, TypeAlias
+
+from fanflow.documents.errors import HandlerError, WriteError
+from fanflow.documents.expressions import Logic
+from fanflow.documents.message import AuditEntry, Change, ErrorRecord, Message
+from fanflow.documents.paths import Context, read
+from fanflow.documents.values import as_text, copied, dump, parse
+
+
+class Signal(enum.Enum):
+    HALT = enum.auto()
+    SKIP = enum.auto()
+
+
+HALT: Final = Signal.HALT
+SKIP: Final = Signal.SKIP
+Returned: TypeAlias = int | Signal | None
+History: TypeAlias = tuple[list[AuditEntry], list[ErrorRecord]]
+
+_STATUSES = range(2**16)
+
+
+@dataclass(slots=True)
+class Record:
+    """How one call of a handler or a built-in ended."""
+
+    started: float
+    duration: float = 0.0
+    status: int | None = 200
+    """None for a skip."""
+    halts: bool = False
+    raised: ErrorRecord | None = None
+    reason: str = ""
+    """Why a built-in gave a status of 500."""
+    changes: list[Change] = field(default_factory=list)
+    errors: list[ErrorRecord] = field(default_factory=list)
+    result: Any = None
+
+    def end_with(self, returned: object) -> None:
+        if isinstance(returned, Signal):
+            self.halts = returned is HALT
+            self.status = 299 if self.halts else None
+        elif isinstance(returned, int) and not isinstance(returned, bool) and int(returned) in _STATUSES:
+            self.status = int(returned)
+        elif returned is not None:
+            raise HandlerError(
+                "TASK_ERROR",
+                f"the handler returned a value of type {type(returned).__name__} that is not a status; "
+                "return None, a status, HALT or SKIP, and write results with call.set()",
+            )
+
+    def end_in(self, error: Exception, scrub: Callable[[str], str] = str) -> Self:
+        if not isinstance(error, HandlerError):
+            error = HandlerError("TASK_ERROR", f"{type(error).__name__}: {error}")
+        self.status, self.halts, self.result = 500, False, None
+        self.raised = {"code": scrub(error.code), "message": scrub(error.message), "path": None}
+        if error.detail is not None:
+            self.raised["detail"] = scrub(str(error.detail))
+        return self
+
+    @property
+    def has_failed(self) -> bool:
+        return (self.status or 0) >= 400
+
+    def fails_its_call(self, is_element: bool) -> bool:
+        """A 4xx status is a failure only in a `for_each`."""
+        return (self.status or 0) >= (400 if is_element else 500)
+
+    def to_text(self) -> str:
+        return dump([getattr(self, name) for name in self.__slots__])
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        return cls(*parse(text))
+
+
+def read_source(path: str, context: dict[str, Any], payload: Any, default: Any = None) -> Any:
+    is_payload = path.partition(".")[0] == "payload"
+    return read({"payload": payload} if is_payload else context, path, default)
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """A handler's view of the message. What it reads is a copy, so only `set` changes anything."""
+
+    message_id: str
+    workflow_id: str
+    task_id: str
+    loop_counter: int | None
+    element_index: int | None
+    _payload: Any
+    _context: Context
+    _logic: Logic
+    _record: Record
+    _read_history: Callable[[], History]
+
+    def get(self, path: str, default: Any = None) -> Any:
+        """The value at a path of the context, or at `payload` or a path below it."""
+        absent = object()
+        value = read_source(path, self._context.root, self._payload, absent)
+        return default if value is absent else copied(value)
+
+    def set(self, path: str, value: Any) -> None:
+        """Write a JSON value, or a model, dataclass or date as its JSON."""
+        path = as_text(path)
+        try:
+            path, value = parse(dump([path, value]))
+        except ValueError as error:
+            raise WriteError(path, f"the value is not JSON ({error})") from None
+        old = self._context.write(path, value)
+        self._record.changes.append({"path": path, "old_value": old, "new_value": value})
+
+    def evaluate(self, expression: Any) -> Any:
+        """Raises `HandlerError` with the code `LOGIC_ERROR` if it cannot be evaluated."""
+        return self._logic.evaluate(expression, self._context.root)
+
+    def add_error(self, code: str, message: str = "", *, path: str | None = None) -> None:
+        """Record an error, without failing the task."""
+        scrub = self._logic.secrets.scrub
+        path = None if path is None else scrub(str(path))
+        self._record.errors.append({"code": scrub(str(code)), "message": scrub(str(message)), "path": path})
+
+    @property
+    def payload(self) -> Any:
+        return copied(self._payload)
+
+    @property
+    def context(self) -> dict[str, Any]:
+        context: dict[str, Any] = copied(self._context.root)
+        return context
+
+    @property
+    def audit_trail(self) -> list[AuditEntry]:
+        """Empty in a `for_each`. Elsewhere it is read from the run on first use."""
+        return self._history[0]
+
+    @property
+    def errors(self) -> list[ErrorRecord]:
+        return [*self._history[1], *copied(self._record.errors)]
+
+    @property
+    def message(self) -> Message:
+        return Message(
+            id=self.message_id,
+            payload=self.payload,
+            context=self.context,
+            audit_trail=self.audit_trail,
+            errors=self.errors,
+        )
+
+    @cached_property
+    def _history(self) -> History:
+        return self._read_history() if self.element_index is None else ([], [])

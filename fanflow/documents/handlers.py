@@ -1,0 +1,153 @@
+"""The application's functions, under the names by which documents call them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, Unpack
+
+from pydantic import TypeAdapter, ValidationError
+
+from fanflow.documents.call import Call
+from fanflow.documents.errors import HandlerError
+from fanflow.documents.shape import BUILT_IN_INPUTS
+from fanflow.documents.structure import explain
+from fanflow.documents.values import dump, parse
+from fanflow.errors import BuildError, InvalidValue
+from fanflow.graph.options import StepOptions, check_option_names
+from fanflow.graph.step import Step
+from fanflow.graph.suggestions import suggest
+
+_RESULT_KEY = "output"
+_OWN_TO_A_NODE = {"name", "aliases", "version", "commit_each"}
+
+
+class Handler:
+    """Made by `@handler`. Its step's function takes a `Call` and the task's input."""
+
+    def __init__(self, name: str, step: Step[Any], expressions: Iterable[str] = ()) -> None:
+        if name in BUILT_IN_INPUTS:
+            raise BuildError(f"{name!r} is a built-in function; give the handler another name")
+        functools.update_wrapper(self, step.function, updated=())
+        self.name = name
+        self.step = step
+        self.expressions = tuple(expressions)
+
+    def __call__(self, call: Call, input: Any) -> Any:
+        return self.step.function(call, input)
+
+    def __repr__(self) -> str:
+        return f"<Handler {self.name!r}>"
+
+    @property
+    def step_options(self) -> Any:
+        """The options of its step that say how a call is run."""
+        names = StepOptions.__optional_keys__ - _OWN_TO_A_NODE - {"backoff"}
+        return {name: getattr(self.step, name) for name in names} | {"backoff": self.step.backoff_after}
+
+    def read_input(self, written: Any) -> Any:
+        """The input as the function's annotation has it. Raises ValueError if it does not fit."""
+        try:
+            return written if self._adapter is None else self._adapter.validate_python(written)
+        except ValidationError as error:
+            raise ValueError(explain(error)) from None
+
+    @functools.cached_property
+    def _adapter(self) -> TypeAdapter[Any] | None:
+        annotation = self.step.signature.input_types[1]
+        return None if annotation is Any else TypeAdapter(annotation)
+
+
+class _StepAsHandler(Handler):
+    """An ordinary step: `input` has an expression for each input, and its result's path as `output`."""
+
+    def __init__(self, name: str, step: Step[Any]) -> None:
+        if _RESULT_KEY in step.signature.input_names:
+            raise BuildError(
+                f"step {step.name!r} cannot be a handler while it has an input named {_RESULT_KEY!r}, "
+                "which is the key for its result's path; rename that input"
+            )
+        super().__init__(name, step, (*step.signature.input_names, _RESULT_KEY))
+
+    def __call__(self, call: Call, input: Any) -> Any:
+        value = self.step.function(*self._arguments(call, input))
+        return self._keep_later(call, input, value) if self.step.is_async else self._keep(call, input, value)
+
+    def read_input(self, written: Any) -> Any:
+        if not isinstance(written, dict):
+            raise ValueError("it must be an object")
+        for key in written:
+            if key not in self.expressions:
+                raise ValueError(f"it has no key {key!r}; {suggest(key, self.expressions)}")
+        for name in self.step.signature.input_names:
+            if name not in written and name not in self._defaults:
+                raise ValueError(f"{name} is required")
+        return written
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        signature = self.step.signature
+        return dict(zip(reversed(signature.input_names), reversed(signature.defaults), strict=False))
+
+    def _arguments(self, call: Call, input: dict[str, Any]) -> Iterable[Any]:
+        for name, codec in zip(self.step.signature.input_names, self.step.input_codecs, strict=True):
+            try:
+                yield (
+                    codec.decode(dump(call.evaluate(input[name]))) if name in input else self._defaults[name]
+                )
+            except InvalidValue as error:
+                raise HandlerError("VALIDATION_ERROR", f"input {name!r} of {self.name} is {error}") from None
+
+    def _keep(self, call: Call, input: dict[str, Any], value: Any) -> None:
+        if _RESULT_KEY in input:
+            call.set(call.evaluate(input[_RESULT_KEY]), parse(self.step.output_codec.encode(value)))
+
+    async def _keep_later(self, call: Call, input: dict[str, Any], value: Any) -> None:
+        self._keep(call, input, await value)
+
+
+def handler(
+    name: str, /, *, expressions: Iterable[str] = (), **options: Unpack[StepOptions]
+) -> Callable[[Callable[..., Any]], Handler]:
+    """Declares the function, or the step, that documents call as `name`.
+
+    `expressions` names the keys of its input to check at load. The options are those of `@step`, except
+    that there is one attempt unless `max_attempts` says otherwise.
+    """
+    if not isinstance(name, str):
+        raise BuildError('@handler needs the name that documents call it by, as in @handler("scale")')
+    check_option_names(options, StepOptions.__optional_keys__ - _OWN_TO_A_NODE, "@handler")
+
+    def declare(function: Callable[..., Any]) -> Handler:
+        if isinstance(function, Step):
+            if options:
+                raise BuildError(f"handler {name!r} is a step already; give its options to @step")
+            return (
+                Handler(name, function, expressions)
+                if _takes_call(function)
+                else _StepAsHandler(name, function)
+            )
+        step_options: StepOptions = {"max_attempts": 1, **options, "name": name}
+        step: Step[Any] = Step(function, **step_options)
+        if len(step.signature.input_names) != 2:
+            raise BuildError(f"handler {name!r} must take two inputs: (call, input)")
+        return Handler(name, step, expressions)
+
+    return declare
+
+
+def as_handler(given: object) -> Handler:
+    if isinstance(given, Step):
+        return handler(given.name)(given)
+    if not isinstance(given, Handler):
+        raise BuildError(
+            f'handlers= takes handlers and steps, not {given!r}; decorate it with @handler("name")'
+        )
+    return given
+
+
+def _takes_call(step: Step[Any]) -> bool:
+    inputs = list(inspect.signature(step.function).parameters.values())
+    if len(step.signature.input_names) != 2:
+        return False
+    first = inputs[0]
+    return first.annotation in (Call, "Call") or (first.annotation is first.empty and first.name == "call")

@@ -1,0 +1,116 @@
+"""Reads documents from files or dicts, and checks them."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from fanflow.documents.connectors import Connectors, shipped_handlers
+from fanflow.documents.errors import DocumentError, Issue
+from fanflow.documents.expressions import FAMILIES, Logic
+from fanflow.documents.handlers import Handler, as_handler
+from fanflow.documents.review import Review
+from fanflow.documents.secrets import Secrets
+from fanflow.documents.shape import Document
+from fanflow.documents.structure import check_structure
+from fanflow.documents.values import MAX_DEPTH
+from fanflow.errors import BuildError
+from fanflow.graph.step import Step
+
+Source: TypeAlias = dict[str, Any] | str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Checked:
+    label: str
+    """Where it came from."""
+    content: Any
+    document: Document | None
+    issues: list[Issue]
+
+
+def validate(
+    document: Any,
+    *,
+    handlers: Iterable[Handler | Step[Any]] | None = None,
+    connectors: Connectors | None = None,
+    secrets: Mapping[str, Any] | None = None,
+) -> list[Issue]:
+    """Every issue of a document, given as a dict or as a `Path`.
+
+    The names of handlers, connectors and secrets are each checked only if those are given.
+    """
+    review = review_against(handlers, connectors, secrets)
+    found = check(document, review) if isinstance(document, PathLike) else [_check("", document, review)]
+    return [issue for each in found for issue in each.issues]
+
+
+def review_against(
+    handlers: Iterable[Handler | Step[Any]] | None = None,
+    connectors: Connectors | None = None,
+    secrets: Mapping[str, Any] | None = None,
+) -> Review:
+    known = None if handlers is None else handlers_by_name(handlers, connectors or {})
+    return Review(Logic(FAMILIES, Secrets(secrets or {})), known, connectors, secrets is not None)
+
+
+def handlers_by_name(handlers: Iterable[Handler | Step[Any]], connectors: Connectors) -> dict[str, Handler]:
+    own: dict[str, Handler] = {}
+    for handler in map(as_handler, handlers):
+        if own.setdefault(handler.name, handler).step is not handler.step:
+            raise BuildError(f"two handlers are named {handler.name!r}; rename one")
+    return {handler.name: handler for handler in shipped_handlers(connectors)} | own
+
+
+def check(source: Any, review: Review) -> list[Checked]:
+    """One for each document. A file holds one, or an array of them."""
+    if not isinstance(source, str | PathLike):
+        name = source.get("id") if isinstance(source, dict) else None
+        return [_check(f"workflow {name!r}" if isinstance(name, str) else "a workflow", source, review)]
+    try:
+        content = _read(Path(source))
+    except ValueError as error:
+        return [Checked(str(source), None, None, [Issue("PARSE_FAILED", None, None, str(error))])]
+    if isinstance(content, list) and content:
+        return [_check(f"{source}[{index}]", member, review) for index, member in enumerate(content)]
+    return [_check(str(source), content, review)]
+
+
+def accepted(checked: Sequence[Checked]) -> list[Document]:
+    """Raises `DocumentError` if any is refused."""
+    if refusals := [(each.label, issue) for each in checked for issue in each.issues if issue.refuses]:
+        lines = "".join(f"\n  {label}: {issue}" for label, issue in refusals)
+        raise DocumentError(f"The documents are refused:{lines}", (issue for _, issue in refusals))
+    return [each.document for each in checked if each.document]
+
+
+def _check(label: str, content: Any, review: Review) -> Checked:
+    document, issues = check_structure(content)
+    if document:
+        issues = sorted([*issues, *review.issues_of(document)], key=lambda issue: not issue.refuses)
+    return Checked(label, content, document, issues)
+
+
+def _read(path: Path) -> Any:
+    try:
+        # Given bytes, the parser takes a byte order mark and UTF-16, as Windows programs write them.
+        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise DocumentError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} of the file is not UTF-8; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the file is not JSON: {error}") from None
+    except RecursionError:
+        raise ValueError(f"the document is nested more than {MAX_DEPTH} levels deep") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"an object has the key {key!r} twice, so one would be lost; remove one")
+        members[key] = value
+    return members

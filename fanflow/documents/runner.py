@@ -1,0 +1,192 @@
+"""Puts documents on the engine: one step interprets, and each handler's calls are a fan-out."""
+
+import re
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from hashlib import sha256
+from time import time
+from typing import Any, NamedTuple
+
+from fanflow.documents.attempt import Attempt
+from fanflow.documents.call import History, Record
+from fanflow.documents.chain import Chain, Loaded, Pointer, all_records
+from fanflow.documents.errors import HandlerError
+from fanflow.documents.handlers import Handler
+from fanflow.documents.interpreter import Interpreter, Stretch
+from fanflow.documents.ledger import describe
+from fanflow.documents.message import Message, MessageInput
+from fanflow.documents.program import Program
+from fanflow.documents.secrets import Secrets
+from fanflow.documents.state import State, first_state, retained
+from fanflow.documents.tracing import assemble_trace
+from fanflow.errors import Failed, Permanent
+from fanflow.graph.directives import Continue, Stop
+from fanflow.graph.future import Future
+from fanflow.graph.outcome import Outcome
+from fanflow.graph.step import Step
+from fanflow.states import ErrorKind
+from fanflow.step_context import context
+
+FIRST_NODE = "document:start"
+
+_KEPT_PROGRAMS = 32
+_LONGEST_NAME = 150
+_chain = Chain()
+
+
+class Place(NamedTuple):
+    """All that a node is given of its run, so that no node carries the message or the documents."""
+
+    digest: str
+    node: str
+    token: str
+
+
+class CallRaised(Failed):
+    """A call ended in an error that its handler's options allow another attempt after."""
+
+
+class Runner:
+    def __init__(self, name: str, handlers: Mapping[str, Handler], secrets: Secrets, observer: Any) -> None:
+        self._secrets = secrets
+        self._observer = observer
+        self._programs: dict[str, Program] = {}
+        self._lock = threading.Lock()
+
+        # Their outputs are typed as either the final message, or the text of a link that leads to more nodes.
+        def start(definition: str, input: MessageInput) -> Message | str:
+            return self._start(definition, input)  # type: ignore[no-any-return]
+
+        def resume(outcomes: list[Outcome[str]], place: Place) -> Message | str:
+            return self._resume(outcomes, place)  # type: ignore[no-any-return]
+
+        self._start_step: Step[Any] = Step(start, name=f"{name}:start", max_attempts=1)
+        self._resume_step: Step[Any] = Step(resume, name=f"{name}:merge", max_attempts=1)
+        self._call_steps = {key: self._step_for(f"{name}.{key}", each) for key, each in handlers.items()}
+        self.steps = (self._start_step, self._resume_step, *self._call_steps.values())
+
+    def add_first_node(self, definition: str, input: MessageInput) -> Future[Message]:
+        first = self._start_step.do(definition, input, id=FIRST_NODE)
+        return Future(first.draft, first.reference, Message, first.source)
+
+    def _start(self, definition: str, input: MessageInput) -> Any:
+        digest = sha256(definition.encode()).hexdigest()
+        program = self._program(digest, definition)
+        stretch = self._interpreter(program, first_state(input, context().run_id)).begin()
+        return self._go_on(digest, None, stretch)
+
+    def _resume(self, outcomes: list[Outcome[str]], place: Place) -> Any:
+        before = _load(place)
+        interpreter = self._interpreter(self._program(place.digest), before.state)
+        return self._go_on(place.digest, before, interpreter.resume(map(self._record_of, outcomes)))
+
+    def _interpreter(self, program: Program, state: State) -> Interpreter:
+        return Interpreter(program, state, self._call_steps, self._observer, context().raise_if_cancelled)
+
+    def _program(self, digest: str, definition: str | None = None) -> Program:
+        if program := self._programs.get(digest):
+            return program
+        program = Program(definition or context().run.input(FIRST_NODE), self._secrets)
+        with self._lock:
+            self._programs[digest] = program
+            if len(self._programs) > _KEPT_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+        return program
+
+    def _go_on(self, digest: str, before: Loaded | None, stretch: Stretch) -> Message | Continue:
+        task, state, elements = stretch.task, stretch.state, stretch.elements or [None]
+        if task is None:
+            message = _assemble(before, stretch)
+            if stretch.failure is not None:
+                raise Failed(stretch.failure, details=message.model_dump(mode="json"))
+            return message
+        name = _node_name(task.id)
+        use = state.node_uses.get(name, 0) + 1
+        state = replace(state, node_uses=state.node_uses | {name: use})
+        node = name if use == 1 else f"{name}@{use}"
+        pointer, link = _chain.add(context().node, before, state, stretch.records)
+        place = Place(digest, *pointer)
+
+        def then(stored: Future[Any]) -> Future[Any]:
+            outcomes = self._call_steps[task.function.name].try_each(
+                elements,
+                place,
+                id=node,
+                after=stored,
+                max_parallel=min(task.for_each.max_concurrency, len(elements)) if task.for_each else 1,
+                stop_on_failure=not task.continue_on_error,
+            )
+            merged: Future[Any] = self._resume_step.do(outcomes, place, id=f"{node}:merge")
+            return merged
+
+        return Continue(link, then)
+
+    def _step_for(self, name: str, handler: Handler) -> Step[Any]:
+        def call(element: Any, place: Place) -> str:
+            attempt = self._attempt(element, place)
+            attempt.make(handler)
+            return self._report(attempt, handler)  # type: ignore[no-any-return]
+
+        async def call_async(element: Any, place: Place) -> str:
+            attempt = self._attempt(element, place)
+            await attempt.make_async(handler)
+            return self._report(attempt, handler)  # type: ignore[no-any-return]
+
+        options = handler.step_options | {"name": name, "commit_each": True, "retry_on": CallRaised}
+        return Step(call_async if handler.step.is_async else call, **options)
+
+    def _attempt(self, element: Any, place: Place) -> Attempt:
+        loaded = _load(place)
+
+        def history() -> History:
+            records = all_records(loaded.pointer, _read_link)
+            return retained(records.audit_trail, loaded.state.keep_audit), records.errors
+
+        return Attempt(self._program(place.digest), loaded.state, element, context().item_index, history)
+
+    def _report(self, attempt: Attempt, handler: Handler) -> Any:
+        record, error = attempt.record, attempt.error
+        if not record.fails_its_call(is_element=attempt.task.for_each is not None):
+            return Stop(record.to_text()) if record.halts else record.to_text()
+        retried = isinstance(error, handler.step.retry_on or Exception) and not isinstance(error, Permanent)
+        # The traceback is stored and logged, so one that quotes a secret is left out.
+        cause = None if error is None or self._secrets.show_in(error) else error
+        raise (CallRaised if retried else Failed)(describe(record), details=record.to_text()) from cause
+
+    def _record_of(self, outcome: Outcome[str]) -> Record:
+        if (error := outcome.error) is None:
+            return Record.from_text(outcome.unwrap())
+        if isinstance(error.details, str):
+            return Record.from_text(error.details)
+        code = "TIMEOUT_ERROR" if error.kind == ErrorKind.TIMEOUT else "TASK_ERROR"
+        return Record(time()).end_in(HandlerError(code, error.message), self._secrets.scrub)
+
+
+def _read_link(node: str) -> str:
+    link: str = context().run.output(node)
+    return link
+
+
+def _load(place: Place) -> Loaded:
+    return _chain.load(Pointer(place.node, place.token), _read_link)
+
+
+def _assemble(before: Loaded | None, last: Stretch) -> Message:
+    state = last.state
+    records = all_records(before.pointer if before else None, _read_link, last.records)
+    if before:
+        _chain.forget(before.pointer)
+    return Message.model_construct(
+        id=state.id,
+        payload=state.payload,
+        context=state.context,
+        audit_trail=retained(records.audit_trail, state.keep_audit),
+        errors=records.errors,
+        trace=assemble_trace(state, records),
+    )
+
+
+def _node_name(task_id: str) -> str:
+    """Without what a node's id cannot hold, or what would make it look like another node's."""
+    return re.sub(r"[^\w.-]", "_", task_id[:_LONGEST_NAME])

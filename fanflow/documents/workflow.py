@@ -1,0 +1,95 @@
+"""`Documents`: JSON workflow documents, as one workflow."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from fanflow.documents.connectors import Connectors
+from fanflow.documents.errors import DocumentError
+from fanflow.documents.expressions import FAMILIES, Logic
+from fanflow.documents.handlers import Handler
+from fanflow.documents.loading import Source, accepted, check, handlers_by_name
+from fanflow.documents.message import Message, MessageInput
+from fanflow.documents.program import Options
+from fanflow.documents.review import Review
+from fanflow.documents.runner import Runner
+from fanflow.documents.secrets import Secrets
+from fanflow.documents.structure import explain
+from fanflow.documents.values import dump, find_flaw
+from fanflow.errors import BuildError
+from fanflow.graph.future import Future
+from fanflow.graph.options import checked_name
+from fanflow.graph.step import Step
+from fanflow.graph.workflow import Workflow
+
+if TYPE_CHECKING:
+    from fanflow.run import Run
+
+logger = logging.getLogger("fanflow.documents")
+
+_NO_INPUT: MessageInput = {}
+
+
+class Documents(Workflow[Callable[[Any], Future[Message]]]):
+    """Takes one message through the documents, by priority. Raises `DocumentError` if one is refused."""
+
+    def __init__(
+        self,
+        documents: Iterable[Source] | Source,
+        *,
+        name: str | None = None,
+        handlers: Iterable[Handler | Step[Any]] = (),
+        connectors: Connectors | None = None,
+        secrets: Mapping[str, Any] | None = None,
+        observer: object = None,
+        error_mirror: str | None = None,
+        error_mirror_size: int = 32,
+        max_sweeps: int = 100_000,
+        operator_families: Sequence[str] = FAMILIES,
+    ) -> None:
+        try:
+            options = Options.model_validate(
+                {
+                    "operator_families": operator_families,
+                    "max_sweeps": max_sweeps,
+                    "error_mirror": error_mirror,
+                    "error_mirror_size": error_mirror_size,
+                }
+            )
+        except ValidationError as error:
+            raise BuildError(f"Documents has a wrong option. {explain(error)}") from None
+        store = Secrets({} if secrets is None else secrets)
+        known = handlers_by_name(handlers, connectors or {})
+        review = Review(Logic(options.operator_families, store), known, connectors or {}, True)
+        sources = [documents] if isinstance(documents, dict | str | PathLike) else documents
+        checked = [each for source in sources for each in check(source, review)]
+        if not checked:
+            raise DocumentError("Documents needs at least one document: a dict, or the path of a JSON file")
+        self.documents = accepted(checked)
+        self.issues = [issue for each in checked for issue in each.issues]
+        """The advice that checking gave."""
+        for each in checked:
+            for issue in each.issues:
+                level = logging.WARNING if issue.code == "UNKNOWN_KEY" else logging.INFO
+                logger.log(level, "%s: %s", each.label, issue)
+
+        name = checked_name(self.documents[0].id if name is None else name, "the name of Documents")
+        definition = dump({"documents": [each.content for each in checked], "options": options})
+        runner = Runner(name, known, store, observer)
+        self.steps = runner.steps
+
+        def run_documents(message: MessageInput = _NO_INPUT) -> Future[Message]:
+            if flaw := find_flaw(message):
+                raise BuildError(f"the input of {name!r} {flaw}")
+            return runner.add_first_node(definition, message)
+
+        super().__init__(run_documents, name=name)
+
+    def partial_result(self, run: "Run[Any]", details: Any) -> Message | None:
+        return Message.model_validate(details) if isinstance(details, dict) else None
+
+    def __repr__(self) -> str:
+        return f"<Documents {self.name!r}>"
