@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from fanflow.cli import control, looking, starting, upkeep
+from fanflow.cli import checking, control, looking, starting, upkeep
 from fanflow.cli.exits import Exit, Failure
 from fanflow.cli.parameters import text
 from fanflow.cli.target import Target, import_app
@@ -30,6 +30,8 @@ COMMANDS = (
     control.resume,
     control.cancel,
     control.retry,
+    checking.check,
+    checking.graph,
     upkeep.worker,
     upkeep.migrate,
     upkeep.purge,

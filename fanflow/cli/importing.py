@@ -15,13 +15,13 @@ def import_object(reference: str) -> tuple[ModuleType, object]:
     location, _, name = reference.rpartition(":")
     if not location or not name:
         raise Failure(f"{reference!r} does not name an object. Write module:name or path.py:name.")
-    module = _import(location)
+    module = import_module(location)
     if not hasattr(module, name):
         raise Failure(f"{location} has nothing named {name!r}. Check the part after the colon.")
     return module, getattr(module, name)
 
 
-def _import(location: str) -> ModuleType:
+def import_module(location: str) -> ModuleType:
     is_file = location.endswith(".py")
     if is_file and not Path(location).is_file():
         raise Failure(f"There is no file {location}. Check the path.")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from types import ModuleType
@@ -14,6 +15,7 @@ import click
 
 import fanflow
 from fanflow.cli import parameters
+from fanflow.cli.documents import handlers_option, is_document, load_documents
 from fanflow.cli.exits import Exit, Failure
 from fanflow.cli.importing import import_object
 from fanflow.cli.printing import LogPrinter, note, print_json, print_json_text, stdout_to_stderr
@@ -31,19 +33,21 @@ class Submission:
 
     workflow: str
     input: str | None
-    key: str | None
-    deadline: timedelta | None
-    tags: tuple[str, ...]
+    key: str | None = None
+    deadline: timedelta | None = None
+    tags: tuple[str, ...] = ()
 
     def to_app(self, flow: Fanflow) -> Run[Any]:
+        return self.to(flow, self.find_in(flow))
+
+    def find_in(self, flow: Fanflow) -> Workflow[Any]:
         if registered := flow.registry.find_workflow(self.workflow):
-            return self.to(flow, registered)
+            return registered
         if ":" not in self.workflow:
             known = sorted(workflow.name for workflow in flow.registry.workflows())
             names = ", ".join(known) or "none; add them to its `include`"
             raise Failure(f"The application has no workflow {self.workflow!r}. It has: {names}.")
-        _, workflow = self.import_workflow()
-        return self.to(flow, workflow)
+        return self.import_workflow()[1]
 
     def import_workflow(self) -> tuple[ModuleType, Workflow[Any]]:
         module, found = import_object(self.workflow)
@@ -52,14 +56,18 @@ class Submission:
         return module, found
 
     def to(self, flow: Fanflow, workflow: Workflow[Any]) -> Run[Any]:
-        try:
-            inputs = self._inputs(workflow)
+        with self.building(workflow, "submit") as inputs:
             return flow.submit(workflow, *inputs, key=self.key, deadline=self.deadline, tags=self.tags)
+
+    @contextmanager
+    def building(self, workflow: Workflow[Any], purpose: str) -> Iterator[tuple[Any, ...]]:
+        try:
+            yield self._inputs(workflow)
         except (FanflowError, Failure):
             raise
         except Exception as error:
             # The workflow's own function runs at submit, and may refuse its input in any way.
-            raise Failure(f"Cannot submit {workflow.name}: {type(error).__name__}: {error}") from error
+            raise Failure(f"Cannot {purpose} {workflow.name}: {type(error).__name__}: {error}") from error
 
     def _inputs(self, workflow: Workflow[Any]) -> tuple[Any, ...]:
         if self.input is None:
@@ -121,15 +129,26 @@ def submit(as_json: bool, **arguments: Any) -> None:
 @click.option(
     "--concurrency", type=click.IntRange(1), default=4, show_default=True, help="Threads in embedded mode."
 )
+@handlers_option
 @click.option("--traceback", "tracebacks", is_flag=True, help="Show the tracebacks of handlers that raise.")
 @click.option("--json", is_flag=True, expose_value=False, help="Changes nothing: the result is always JSON.")
-def run(timeout: timedelta | None, quiet: bool, concurrency: int, tracebacks: bool, **arguments: Any) -> None:
+def run(
+    timeout: timedelta | None,
+    quiet: bool,
+    concurrency: int,
+    handlers: str | None,
+    tracebacks: bool,
+    **arguments: Any,
+) -> None:
     """Run a workflow and print its result as JSON.
 
-    WORKFLOW is path.py:name or module:name, and runs in this process with no servers. With --app it may be
-    a registered name, and runs on the application's workers. INPUT is JSON, @file, or - for standard input.
+    WORKFLOW is path.py:name, module:name or a .json document, and runs in this process with no servers. With
+    --app it may be a registered name, and runs on the application's workers. INPUT is JSON, @file, or - for
+    standard input.
     """
     target, submission = Target.current(), Submission(**arguments)
+    if handlers and (target.get_app or not is_document(submission.workflow)):
+        raise Failure("--handlers is for running a .json document without --app. Leave it out.")
     if tracebacks:
         logging.lastResort = LogPrinter(tracebacks=True)
     with stdout_to_stderr():
@@ -137,16 +156,25 @@ def run(timeout: timedelta | None, quiet: bool, concurrency: int, tracebacks: bo
             started = submission.to_app(target.app())
             result = _result(started, timeout, quiet, f"Run {started.id} goes on; `cancel` would end it.")
         else:
-            result = _run_embedded(target, submission, concurrency, timeout, quiet)
+            result = _run_embedded(target, submission, handlers, concurrency, timeout, quiet)
     print_json_text(result)
 
 
 def _run_embedded(
-    target: Target, submission: Submission, concurrency: int, timeout: timedelta | None, quiet: bool
+    target: Target,
+    submission: Submission,
+    handlers: str | None,
+    concurrency: int,
+    timeout: timedelta | None,
+    quiet: bool,
 ) -> str:
-    module, workflow = submission.import_workflow()
-    path = target.embedded_path()
-    with target.embedded([module, workflow], concurrency) as flow:
+    include: list[Any]
+    if is_document(submission.workflow):
+        include = [load_documents(submission.workflow, handlers)]
+    else:
+        include = [*submission.import_workflow()]
+    workflow, path = include[-1], target.embedded_path()
+    with target.embedded(include, concurrency) as flow:
         started = submission.to(flow, workflow)
         fate = f"Run {started.id} is kept in {path}." if path else "Cancelling the run."
         try:
