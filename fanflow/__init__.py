@@ -32,7 +32,7 @@ from fanflow.graph.outcome import ItemError, Outcome
 from fanflow.graph.step import Step, step
 from fanflow.graph.waits import sleep, wait_for
 from fanflow.graph.workflow import Workflow, workflow
-from fanflow.reports import Event, Progress, RunStatus, StepStatus
+from fanflow.reports import Event, FailureGroup, Progress, RunStatus, StepStatus
 from fanflow.states import ErrorKind, EventType, RunState, StepState
 from fanflow.step_context import StepContext, context
 
@@ -51,6 +51,7 @@ __all__ = [
     "Event",
     "EventType",
     "Failed",
+    "FailureGroup",
     "Fanflow",
     "FanflowError",
     "Future",

@@ -25,6 +25,7 @@ from fanflow.graph.plan import Plan
 from fanflow.graph.registry import Registry
 from fanflow.graph.step import Step
 from fanflow.graph.workflow import Workflow
+from fanflow.outer_transaction import OuterTransaction, commit_with
 from fanflow.reports import Event, RunStatus
 from fanflow.run import UNKNOWN_TYPE, Run
 from fanflow.runtime import bootstep, wiring
@@ -54,6 +55,8 @@ class SubmitOptions(TypedDict, total=False):
     key: str | None
     deadline: Duration | None
     tags: Iterable[str] | None
+    connection: Any
+    using: str | None
 
 
 class Fanflow:
@@ -64,7 +67,7 @@ class Fanflow:
         self.settings = settings = read_settings(keywords)
         self.registry = Registry(settings.include)
         self.hooks = Hooks()
-        self._database = Database(
+        self.database = Database(
             settings.database_url,
             namespace=settings.namespace,
             lease=settings.lease,
@@ -87,7 +90,7 @@ class Fanflow:
         """Built on first use, since an app's settings may not be readable while modules are importing."""
         board = Board(self._find_redis(), self.settings.namespace)
         courier = self._make_courier(board)
-        return Engine(self.settings, self._database, self.registry, self.hooks, board, courier, self._handle)
+        return Engine(self.settings, self.database, self.registry, self.hooks, board, courier, self._handle)
 
     def __enter__(self) -> Self:
         return self
@@ -100,10 +103,10 @@ class Fanflow:
         if "engine" in self.__dict__:
             self.engine.courier.close()
             self.engine.board.close()
-        self._database.close()
+        self.database.close()
 
     def migrate(self) -> None:
-        self._database.migrate()
+        self.database.migrate()
 
     def work(self, arguments: Sequence[str] = ()) -> None:
         """Run `celery worker` with these arguments, until it is stopped."""
@@ -111,7 +114,7 @@ class Fanflow:
             raise ConfigurationError(
                 "A worker needs a Celery app. Pass one to Fanflow(), and name it with --app."
             )
-        self._database.check_schema()
+        self.database.check_schema()
         self.app.worker_main(["worker", *arguments])
 
     @overload
@@ -175,15 +178,17 @@ class Fanflow:
         *,
         deadline: Duration | None = None,
         tags: Iterable[str] | None = None,
+        connection: Any = None,
+        using: str | None = None,
     ) -> list[Run[R]]:
         """One run for each input. All are stored, or none."""
         plans = [build_job(step, input, self.registry) for input in checked_inputs(inputs)]
-        return self._start(plans, deadline=deadline, tags=tags)
+        return self._start(plans, deadline=deadline, tags=tags, connection=connection, using=using)
 
     def run(self, id: str) -> Run[Any]:
         if not is_label(run_id := str(id).strip().lower()):
             raise RunNotFound(f"{id!r:.60} is not a run's id. `fanflow runs` lists them.")
-        return self._handle(run_id, listed=self._database.read(run_queries.status, run_id))
+        return self._handle(run_id, listed=self.database.read(run_queries.status, run_id))
 
     def runs(
         self,
@@ -197,7 +202,7 @@ class Fanflow:
         """Newest first. For the next page, pass the last run as `before`."""
         workflow = workflow.name if isinstance(workflow, Workflow) else workflow
         before = before.id if isinstance(before, Run) else before
-        found = self._database.read(
+        found = self.database.read(
             run_queries.newest_first,
             None if workflow is None else checked_label(workflow, "workflow"),
             None if state is None else one_of(RunState, state, "state"),
@@ -211,9 +216,9 @@ class Fanflow:
         """Delete the runs that ended that long ago, or else are past their retention. Returns how many."""
         age = None if older_than is None else to_seconds(older_than, "older_than")
         purged = 0
-        while hidden := self._database.change(purging.hide_finished, age).result:
+        while hidden := self.database.change(purging.hide_finished, age).result:
             purged += hidden
-            while self._database.change(purging.delete_hidden).result:
+            while self.database.change(purging.delete_hidden).result:
                 pass
         return purged
 
@@ -230,6 +235,19 @@ class Fanflow:
         self.hooks.on_event.append(hook)
         return hook
 
+    def outer_transaction(self, connection: Any, using: str | None) -> OuterTransaction | None:
+        """The caller's transaction, which a submit or a signal then commits or rolls back with."""
+        if using is not None:
+            raise ConfigurationError("using= names a Django database, and needs fanflow.django's flow.")
+        if connection is None:
+            return None
+        from fanflow.sqlalchemy_transaction import SqlAlchemyTransaction
+
+        return SqlAlchemyTransaction(connection, self.database)
+
+    def _run_class(self) -> type[Run[Any]]:
+        return Run
+
     def _find_redis(self) -> Connect | None:
         return wiring.find_redis(self.app, self.settings.redis_url)
 
@@ -243,7 +261,7 @@ class Fanflow:
     def _handle(
         self, run_id: str, result_type: Any = UNKNOWN_TYPE, listed: RunStatus | None = None
     ) -> Run[Any]:
-        return Run(self.engine, run_id, result_type, listed)
+        return self._run_class()(self, run_id, result_type, listed)
 
     def _start(
         self,
@@ -252,6 +270,8 @@ class Fanflow:
         key: str | None = None,
         deadline: Duration | None = None,
         tags: Iterable[str] | None = None,
+        connection: Any = None,
+        using: str | None = None,
     ) -> list[Run[Any]]:
         settings = self.settings
         terms = (
@@ -261,14 +281,26 @@ class Fanflow:
             checked_key(key),
             None if deadline is None else to_seconds(deadline, "deadline"),
             checked_tags(tags),
+            self.hooks.trace_context(),
         )
         submissions = [Submission(submitting.new_run_id(), self._check_size(plan), *terms) for plan in plans]
-        ids = self.engine.commit(submitting.submit, submissions)
-        return [
-            # A run that already had the key may have been built from another input.
-            self._handle(run_id, submission.plan.result_type if run_id == submission.id else UNKNOWN_TYPE)
-            for run_id, submission in zip(ids, submissions, strict=True)
-        ]
+        outer = self.outer_transaction(connection, using)
+        runs = [self._handle(submission.id, submission.plan.result_type) for submission in submissions]
+
+        def note_ids(ids: list[str]) -> None:
+            for run, run_id in zip(runs, ids, strict=True):
+                run.stored_as(run_id, outer)
+
+        ids = [submission.id for submission in submissions]
+        if outer and not outer.shares_database:
+            # They are written after the commit. Until then, the best guess at a key's run is today's holder.
+            note_ids(
+                [self.database.read(submitting.holder_of_key, each) or each.id for each in submissions]
+                if key
+                else ids
+            )
+        commit_with(outer, self.engine, lambda tx: submitting.submit(tx, submissions), note_ids)
+        return runs
 
     def _check_size(self, plan: Plan) -> Plan:
         if (limit := self.settings.input_bytes) is not None:

@@ -19,8 +19,11 @@ class RunStatus:
     created_at: datetime
     finished_at: datetime | None
     deadline_at: datetime | None
+    parent_run: str | None = None
+    ending: bool = False
+    """Its `at_end` nodes are still at work."""
     waiting_for: tuple[str, ...] = ()
-    """One sentence for each node that has work and no worker on it."""
+    """A sentence for each open node that no worker is on, saying why."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,27 @@ class StepStatus:
     started_at: datetime | None = None
     finished_at: datetime | None = None
     retry_at: datetime | None = None
+    """When its backoff ends, or for a wait its time."""
+    kind: str = "step"
+    """Or "child", "wait" or "sleep", for which `step` names a workflow, a signal or nothing."""
+    # The rest describe a node, and are left out of its items.
+    successors: tuple[str, ...] = ()
+    queue: str | None = None
+    max_parallel: int | None = None
+    tolerates: bool = False
+    at_end: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class FailureGroup:
+    """The discarded items of a node that have the same error."""
+
+    error: str
+    error_kind: ErrorKind
+    error_type: str
+    count: int
+    first: str
+    """The id of the lowest of them."""
 
 
 @dataclass(frozen=True, slots=True)

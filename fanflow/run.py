@@ -1,46 +1,61 @@
 """A handle on one run, from which to look at it and control it."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from math import inf
-from time import monotonic
-from typing import Any, Generic, TypeVar
+from time import monotonic, sleep
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
+from fanflow import signalling
 from fanflow.arguments import count_or_none, one_of
-from fanflow.errors import DatabaseUnavailable
+from fanflow.errors import DatabaseUnavailable, InvalidState, InvalidValue, RunNotCompleted
 from fanflow.graph.annotations import list_of
 from fanflow.graph.codec import codec_for
 from fanflow.graph.durations import Duration, to_seconds
-from fanflow.graph.references import type_of
-from fanflow.reports import Progress, RunStatus, StepStatus
-from fanflow.runtime.engine import Engine
-from fanflow.states import StepState
+from fanflow.outer_transaction import OuterTransaction
+from fanflow.reports import FailureGroup, Progress, RunStatus, StepStatus
+from fanflow.states import RunState, StepState
 from fanflow.store import naming
-from fanflow.store.queries import runs, steps, values
+from fanflow.store.database import Work
+from fanflow.store.queries import runs, steps, streams, values
+from fanflow.store.ranges import NOTHING
+from fanflow.store.rows import Phase
 from fanflow.store.transitions import controls, retrying
+from fanflow.stored_types import StoredTypes
 
+if TYPE_CHECKING:
+    from fanflow.client import Fanflow
+
+P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
 T = TypeVar("T")
 
 UNKNOWN_TYPE = object()
 _PAGE = 1_000
-_ASYNC_POLL_RANGE = (0.005, 0.25)
+_POLL_RANGE = (0.005, 0.25)
 
 
 class Run(Generic[R_co]):
     """Values come back typed when their steps are included in this process, and otherwise as plain JSON."""
 
     def __init__(
-        self, engine: Engine, id: str, result_type: Any = UNKNOWN_TYPE, listed: RunStatus | None = None
+        self, flow: "Fanflow", id: str, result_type: Any = UNKNOWN_TYPE, listed: RunStatus | None = None
     ) -> None:
         self.id = id
         self.listed = listed
         """Its status when `flow.runs()` or `flow.run()` found it."""
-        self._engine = engine
-        self._read = engine.database.read
+        self._flow = flow
+        self._engine = flow.engine
         self._result_type = result_type
+        self._outer: OuterTransaction | None = None
+
+    def stored_as(self, run_id: str, outer: OuterTransaction | None) -> None:
+        """For the client: the id that the submit came to, and the transaction that it is part of."""
+        if run_id != self.id:
+            # The run that already had the key may have been built from another input.
+            self.id, self._result_type = run_id, UNKNOWN_TYPE
+        self._outer = outer
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
@@ -54,9 +69,14 @@ class Run(Generic[R_co]):
     def status(self) -> RunStatus:
         return self._read(runs.status, self.id, explain=True)
 
-    def wait(self, timeout: Duration | None = None) -> RunStatus:
-        """The final status, however the run ends."""
-        return self._wait_for(self._final_status, timeout)
+    def wait(self, timeout: Duration | None = None, *, at_end: bool = False) -> RunStatus:
+        """The final status, however the run ends. With `at_end`, once its `at_end` nodes have ended too."""
+
+        def final_status() -> RunStatus | None:
+            status = self._read(runs.status, self.id)
+            return status if status.state.final and not (at_end and status.ending) else None
+
+        return self._wait_for(final_status, timeout)
 
     def result(self, timeout: Duration | None = None) -> R_co:
         """Raises `RunNotCompleted` if the run fails or is cancelled, and `TimeoutError` if it is not done."""
@@ -65,7 +85,7 @@ class Run(Generic[R_co]):
     async def aresult(self, timeout: Duration | None = None) -> R_co:
         # It polls, so that any number of waiters hold no thread.
         began, until = monotonic(), _until(timeout)
-        shortest, longest = _ASYNC_POLL_RANGE
+        shortest, longest = _POLL_RANGE
         patient = False
         while (result := await asyncio.to_thread(self._look, self._stored_result, patient)) is None:
             patient = True
@@ -77,14 +97,19 @@ class Run(Generic[R_co]):
     def output(self, node: str) -> Any:
         """The output of a completed step, fan-out or item."""
         text, found, index = self._read(values.output, self.id, node)
-        annotation = self._output_type(found.step, found.version, collected=found.fan_out and index is None)
+        whole = found.spec.fan_out and index is None
+        annotation = self._types.of_node(
+            found.spec.kind, found.step, found.version, whole, found.spec.tolerates
+        )
         return codec_for(annotation).decode(text)
 
     def output_json(self, node: str | None = None) -> str:
         """The same as JSON text; with no `node`, the result of a run that has ended."""
         if node is not None:
             return self._read(values.output, self.id, node).text
-        return self._wait_for(self._stored_result, 0).text
+        if result := self._stored_result():
+            return result.text
+        raise RunNotCompleted(f"Run {self.id} has not ended, so it has no result yet. Wait for it first.")
 
     def input(self, node: str | None = None) -> Any:
         """The run's input; or a step's first input, a fan-out's list or an item's element."""
@@ -97,9 +122,38 @@ class Run(Generic[R_co]):
                 return codec_for(Any).decode(text)
             node = name  # A job, whose one node has its input.
         text, found, index = self._read(values.node_input, self.id, node)
-        step = registry.find(found.step, found.version)
-        annotation = step.input_codecs[0].annotation if step and step.input_codecs else Any
-        return codec_for(list_of(annotation) if found.fan_out and index is None else annotation).decode(text)
+        annotation = self._types.of_input(found.spec.kind, found.step, found.version)
+        return codec_for(list_of(annotation) if found.spec.fan_out and index is None else annotation).decode(
+            text
+        )
+
+    def stream(self, node: str) -> Iterator[tuple[int, Any]]:
+        """Each item's index and output as it completes. Raises `RunNotCompleted` if the fan-out fails."""
+        seen, start, idle, drained = NOTHING, 0, _POLL_RANGE[0], False
+        while True:
+            look = self._read(streams.look_for_outputs, self.id, node, seen, start)
+            found = look.node
+            codec = codec_for(self._types.of_node(found.spec.kind, found.step, found.version, False, False))
+            for index, text in look.outputs:
+                yield index, codec.decode(text)
+            # Only a pass that began after the node ended is sure to have missed nothing.
+            drained = found.finished and (drained or start == 0)
+            seen, start = seen | look.ended, look.resume_at or 0
+            if drained and not start:
+                if found.phase != Phase.COMPLETED:
+                    self._read(values.output, self.id, node)
+                return
+            idle = _POLL_RANGE[0] if look.ended else min(2 * idle, _POLL_RANGE[1])
+            if not (start or found.finished):
+                self._idle(idle)
+
+    def child(self, node: str) -> "Run[Any]":
+        """The child run of a workflow's `do` node, or of an item such as `process[3]`."""
+        return self._flow.run(self._read(runs.child, self.id, node).id)
+
+    def failures(self, node: str, limit: int = 20) -> list[FailureGroup]:
+        """A node's discarded items grouped by their error, the most common first."""
+        return self._read(steps.failures, self.id, node, count_or_none(limit, "limit") or 0)
 
     def progress(self, node: str) -> Progress:
         return self._read(steps.progress, self.id, node)
@@ -136,19 +190,37 @@ class Run(Generic[R_co]):
         return islice(chain.from_iterable(rows), limit)
 
     def pause(self) -> None:
-        self._engine.commit(controls.pause, self.id)
+        self._commit(controls.switch, self.id, RunState.PAUSED)
 
     def resume(self) -> None:
-        self._engine.commit(controls.resume, self.id)
+        self._commit(controls.switch, self.id, RunState.RUNNING)
 
     def cancel(self) -> None:
-        self._engine.commit(controls.cancel, self.id)
+        self._commit(controls.switch, self.id, RunState.CANCELLED)
+
+    def set_max_parallel(self, node: str, n: int | None) -> None:
+        """None lifts the cap. Lowering it interrupts nothing that is running."""
+        if count_or_none(n, "max_parallel") == 0:
+            raise InvalidValue("max_parallel must be at least 1. To hold a run, pause it.")
+        self._commit(controls.set_max_parallel, self.id, node, n)
+
+    def rerun_failed(self, node: str, items: Iterable[int] | None = None) -> int:
+        """Run a `try_each`'s failed items again, and all that follows it. Returns how many items."""
+        indexes = None if items is None else [count_or_none(index, "An item's index") or 0 for index in items]
+        return self._commit(retrying.rerun_failed, self.id, node, indexes)
+
+    def signal(
+        self, name: str, value: Any = None, *, connection: Any = None, using: str | None = None
+    ) -> bool:
+        """Give the run's `wait_for(name)` its value, now or when it comes. Returns whether this one won."""
+        outer = self._flow.outer_transaction(connection, using)
+        return signalling.send(self._engine, outer, self.id, name, value)
 
     def retry(self, node: str | None = None, *, new_limits: bool = False) -> None:
         """Run what failed again. `new_limits` gives the run this client's `max_items` and `output_bytes`."""
         settings = self._engine.settings
         limits = (settings.max_items, settings.output_bytes) if new_limits else None
-        self._engine.commit(retrying.retry, self.id, node, limits)
+        self._commit(retrying.retry, self.id, node, limits)
 
     def _rows_of(
         self, node: StepStatus, state: StepState | None, first: int, last: float, page: int
@@ -183,32 +255,45 @@ class Run(Generic[R_co]):
         waits = "".join(f"; {wait}" for wait in status.waiting_for[:3])
         return TimeoutError(f"Run {self.id} is still {status.state} after {timeout} s{waits}.")
 
-    def _final_status(self) -> RunStatus | None:
-        status = self._read(runs.status, self.id)
-        return status if status.state.final else None
-
     def _stored_result(self) -> values.Result | None:
-        return self._read(values.result, self.id)
+        try:
+            return self._read(values.result, self.id)
+        except RunNotCompleted as failure:
+            if failure.partial is not None and (
+                workflow := self._engine.registry.find_workflow(self.status().workflow)
+            ):
+                failure.partial = workflow.partial_result(self, failure.partial)
+            raise
 
     def _decode_result(self, result: values.Result) -> R_co:
         annotation = self._result_type
         if annotation is UNKNOWN_TYPE:
-            annotation = Any
-            if result.reference is not None:
-                by_name = {status.node: status for status in self.steps(items=False)}
-                annotation = type_of(result.reference, partial(self._type_of_node, by_name))
+            annotation = self._types.of_result(result.reference, self.steps(items=False))
         value: R_co = codec_for(annotation).decode(result.text)
         return value
 
-    def _type_of_node(self, by_name: dict[str, StepStatus], name: str) -> Any:
-        status = by_name[name]
-        return self._output_type(status.step, status.version, collected=status.items is not None)
+    @property
+    def _types(self) -> StoredTypes:
+        return StoredTypes(self._engine.registry)
 
-    def _output_type(self, name: str, version: int, collected: bool) -> Any:
-        step = self._engine.registry.find(name, version)
-        if step is None:
-            return Any
-        return list_of(step.output_type) if collected and not step.is_action else step.output_type
+    def _idle(self, seconds: float) -> None:
+        sleep(seconds)
+
+    def _read(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        self._require_committed()
+        return self._engine.database.read(work, *args, **kwargs)
+
+    def _commit(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        self._require_committed()
+        return self._engine.commit(work, *args, **kwargs)
+
+    def _require_committed(self) -> None:
+        if self._outer and self._outer.is_open():
+            raise InvalidState(
+                f"Run {self.id} does not exist until the transaction that submitted it commits. "
+                "Keep its id, and ask after the commit."
+            )
+        self._outer = None
 
 
 def _until(timeout: Duration | None) -> float:

@@ -22,6 +22,8 @@ class Scope:
     run_id: str
     node: str
     open_run: Callable[[str], "Run[Any]"]
+    step: str = ""
+    trace: str | None = None
     unwanted: threading.Event = field(default_factory=threading.Event)
 
 
@@ -51,6 +53,23 @@ class StepContext:
     def idempotency_key(self) -> str:
         """The same on every attempt, also after a retry of the run."""
         return f"{self.run_id}/{self.node}"
+
+    @property
+    def step(self) -> str:
+        return self._scope.step
+
+    @property
+    def trace(self) -> str | None:
+        """The trace context of the code that submitted the run, if telemetry is on."""
+        return self._scope.trace
+
+    @property
+    def unwanted(self) -> bool:
+        """Like `cancelled`, leaving out the timeout."""
+        return self._scope.unwanted.is_set()
+
+    def mark_unwanted(self) -> None:
+        self._scope.unwanted.set()
 
     @property
     def cancelled(self) -> bool:

@@ -110,6 +110,8 @@ class Registry:
 
     def _register(self, thing: Step[Any] | Workflow[Any]) -> None:
         _ = thing.name  # A deferred step loads here, which may import modules, and so must hold no lock.
+        for own_step in getattr(thing, "steps", ()) if isinstance(thing, Workflow) else ():
+            self._register(own_step)
         with self._lock:
             if isinstance(thing, Workflow):
                 if (rival := self._workflows.setdefault(thing.name, thing)) is not thing:

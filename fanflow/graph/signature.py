@@ -81,6 +81,9 @@ class Signature:
         """That of one element, for a generator."""
         return self._codec(self.output_type.__args__[0] if self.generates else self.output_type, "the output")
 
+    def is_iterator(self, position: int) -> bool:
+        return element_of(self._resolve(self.input_names[position]), (Iterator,)) is not None
+
     def check_input_count(self, count: int) -> None:
         if count < len(self.input_names) - len(self.defaults):
             raise BuildError(

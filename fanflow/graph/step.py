@@ -106,6 +106,9 @@ class Step(StepCalls[F_co]):
     def streams(self, position: int) -> bool:
         return self.signature.streamed_elements[position] is not None
 
+    def takes_iterator(self, position: int) -> bool:
+        return self.streams(position) and self.signature.is_iterator(position)
+
     def node_fields(self, registry: "Registry") -> dict[str, Any]:
         registry.require(self)
         _ = self.output_codec  # An output that cannot be stored should fail the build, not the run.

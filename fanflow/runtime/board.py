@@ -1,10 +1,10 @@
-"""What fanflow posts in Redis: free places under a cap, and the news that a run has ended.
+"""What fanflow posts in Redis: free places under a cap, how far queues have got, and that a run has ended.
 
 All of it expires and any of it may vanish. The database checks each place that is granted here.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ Connect = Callable[[float], Redis]
 
 _PLACES_EXPIRY = 3600
 _ENDING_EXPIRY = 10
+_PROBE_EXPIRY = 60
 _LONGEST_WAIT = 0.5
 _POLL_WITHOUT_REDIS = 0.1
 
@@ -32,6 +33,22 @@ if tonumber(free) < 1 then return 0 end
 redis.call('DECR', KEYS[1])
 return 1
 """
+
+_POST = f"""
+for n, key in ipairs(KEYS) do
+  if n <= #ARGV then
+    redis.call('SET', key, ARGV[n], 'EX', {_PLACES_EXPIRY})
+  else
+    redis.call('XADD', key, 'MAXLEN', 1, '*', 'ended', 1)
+    redis.call('EXPIRE', key, {_ENDING_EXPIRY})
+  end
+end
+"""
+
+_LOOK_AT_PROBES = """
+return {redis.call('GET', KEYS[1]) or 0, redis.call('SET', KEYS[2], 1, 'NX', 'EX', ARGV[1]) and 1 or 0}
+"""
+_NOTE_PROBE = "redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[1]); redis.call('DEL', KEYS[2])"
 
 
 def connector(url: str, **options: Any) -> Connect:
@@ -59,6 +76,7 @@ class Board:
         self._connect = connect
         self._prefix = f"fanflow:{namespace}:"
         self._breaker = Breaker("Redis")
+        self._scripts: dict[str, Script] = {}
         self.client = connect(SOCKET_TIMEOUT) if connect else None
 
     @property
@@ -70,20 +88,28 @@ class Board:
         client = self.client
         return None if client is None else self._breaker.attempt(lambda: call(client))
 
+    def run(self, script: str, keys: Iterable[str], *arguments: Any) -> Any:
+        def call(client: Redis) -> Any:
+            if script not in self._scripts:
+                self._scripts[script] = client.register_script(script)
+            return self._scripts[script]([self._prefix + key for key in keys], arguments)
+
+        return self.attempt(call)
+
     def take_place(self, node_id: int) -> bool:
-        return bool(self.attempt(lambda _: self._take_place([f"{self._prefix}places:{node_id}"])) != 0)
+        return bool(self.run(_TAKE_PLACE, [f"places:{node_id}"]) != 0)
 
-    def post(self, free_places: Mapping[int, int], ended_runs: Iterable[str]) -> None:
-        def send(client: Redis) -> None:
-            with client.pipeline(transaction=True) as pipeline:
-                for node_id, free in free_places.items():
-                    pipeline.set(f"{self._prefix}places:{node_id}", free, ex=_PLACES_EXPIRY)
-                for run_id in ended_runs:
-                    pipeline.xadd(self._ending(run_id), {"ended": 1}, maxlen=1, approximate=False)
-                    pipeline.expire(self._ending(run_id), _ENDING_EXPIRY)
-                pipeline.execute()
+    def look_at_probes(self, queue: str) -> tuple[float, bool]:
+        """When the last probe to get through the queue was sent, and whether to send the next."""
+        sent_at, may_send = self.run(_LOOK_AT_PROBES, _probe_keys(queue), _PROBE_EXPIRY) or (0, False)
+        return float(sent_at), bool(may_send)
 
-        self.attempt(send)
+    def note_probe(self, queue: str, sent_at: float) -> None:
+        self.run(_NOTE_PROBE, _probe_keys(queue), _PROBE_EXPIRY, sent_at)
+
+    def post(self, free_places: Mapping[int, int], ended_runs: Sequence[str]) -> None:
+        keys = [f"places:{node_id}" for node_id in free_places] + [f"ended:{run_id}" for run_id in ended_runs]
+        self.run(_POST, keys, *free_places.values())
 
     def moments_to_look(self, run_id: str, until: float) -> Iterator[None]:
         """Yield now, whenever the run may have ended, and last at the monotonic time `until`."""
@@ -113,14 +139,13 @@ class Board:
         return f"{self._prefix}ended:{run_id}"
 
     @cached_property
-    def _take_place(self) -> Script:
-        assert self.client is not None
-        return self.client.register_script(_TAKE_PLACE)
-
-    @cached_property
     def _patient_client(self) -> Redis:
         assert self._connect is not None
         return self._connect(_LONGEST_WAIT + 2 * SOCKET_TIMEOUT)
+
+
+def _probe_keys(queue: str) -> list[str]:
+    return [f"probed:{queue}", f"probing:{queue}"]
 
 
 def _last_entry_id(news: Any) -> Any:

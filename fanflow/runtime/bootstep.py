@@ -45,7 +45,8 @@ class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             logger.warning("%s The worker starts, and runs workflows once it can.", error)
         except FanflowError as error:
             raise SystemExit(f"{type(error).__name__}: {error}") from error
-        engine.worker = WorkerState(worker.concurrency)
+        forks = worker.pool_cls.__module__ == "celery.concurrency.prefork"
+        engine.worker = WorkerState(worker.concurrency, worker.concurrency if forks else 1, is_running=True)
         tasks.shield_from_host_settings(worker.app, engine, bool(worker.time_limit or worker.soft_time_limit))
         self._worker = worker
         self._stopped = threading.Event()

@@ -1,7 +1,5 @@
-"""Calling a step's handler for each item of a claim, and judging how each call ended."""
+"""One call of a handler: its arguments, its output, and the verdict if it raises."""
 
-import asyncio
-import inspect
 import logging
 import traceback
 from math import inf
@@ -10,20 +8,21 @@ from typing import Any
 
 from billiard.common import terminate_handler_fired
 
-from fanflow.errors import InvalidValue, PayloadTooLarge, Permanent
+from fanflow.errors import BuildError, Failed, InvalidValue, PayloadTooLarge, Permanent, RetryAfter
+from fanflow.graph.codec import codec_for
+from fanflow.graph.durations import to_seconds
 from fanflow.graph.step import Step
 from fanflow.runtime.engine import Engine
-from fanflow.runtime.event_loop import loop_thread
-from fanflow.runtime.hand import Hand
-from fanflow.runtime.interruption import Interrupted, interrupt_after
+from fanflow.runtime.interruption import Interrupted
 from fanflow.runtime.shared_inputs import SharedInputs
 from fanflow.states import ErrorKind
-from fanflow.step_context import Scope, StepContext, current
-from fanflow.store.transitions.recording import Failure
-from fanflow.store.transitions.rounds import Claim
+from fanflow.step_context import Scope, StepContext
+from fanflow.store.report import Failure
+from fanflow.store.transitions.claiming import Claim
 
-_NEVER_RETRIED = (Permanent, InvalidValue, PayloadTooLarge)
+_NEVER_RETRIED = (Permanent, InvalidValue, PayloadTooLarge, BuildError)
 _MOST_BYTES_PER_CHARACTER = 4
+_FREE_POSTPONEMENTS = 100
 
 logger = logging.getLogger("fanflow")
 
@@ -31,112 +30,135 @@ logger = logging.getLogger("fanflow")
 class Caller:
     """Serves one lane, from its first claim on."""
 
-    def __init__(self, engine: Engine, step: Step[Any], first_claim: Claim) -> None:
-        assert first_claim.inputs is not None
-        self._engine = engine
-        self._step = step
-        self._function = engine.stand_ins.get(step, step.function)
-        self._fan_out = first_claim.node.fan_out
-        self._timeout = first_claim.node.timeout
-        self._output_bytes = first_claim.output_bytes or inf
-        self._inputs = first_claim.inputs
-        self._shared: SharedInputs | None = None
+    def __init__(self, engine: Engine, step: Step[Any], claim: Claim, *, in_turn: bool) -> None:
+        assert claim.inputs is not None
+        self.step = step
+        self.function = engine.stand_ins.get(step, step.function)
+        self.fan_out = claim.node.spec.fan_out
+        self.timeout = claim.node.spec.timeout
+        self.shared: SharedInputs | None = None
+        self._engine, self._claim, self._inputs, self._in_turn = engine, claim, claim.inputs, in_turn
+        self._output_bytes = claim.run.output_bytes or inf
 
-    def work_through(self, claim: Claim, hand: Hand) -> None:
-        """Returns when the hand has ended. It raises only what is ending the process."""
-        scope = Scope(claim.run_id, claim.node.name, self._engine.open_run, hand.unwanted)
-        hooks, timeout = self._engine.hooks, self._timeout
-        for offset, item in enumerate(claim.items):
-            context = StepContext(
-                scope,
-                claim.first + offset if self._fan_out else None,
-                claim.attempts[offset],
-                inf if timeout is None else monotonic() + timeout,
-            )
-            token = current.set(context)
-            try:
-                if hooks.around_step:
-                    output = hooks.around(context, lambda: self._call(item, context))  # noqa: B023
-                else:
-                    output = self._call(item, context)
-            except (Exception, SystemExit, asyncio.CancelledError, Interrupted) as error:
-                if _ends_process(error):
-                    raise
-                hand.fail(self._judge(error, context, claim.failures[offset] + 1, hand))
-                break
-            finally:
-                current.reset(token)
-            if not hand.finish(output):
-                break
-        if self._fan_out and self._shared and self._shared.were_changed():
-            hand.forget_after(1)
+    def context(self, scope: Scope, index: int, attempt: int) -> StepContext:
+        times_out_at = inf if self.timeout is None else monotonic() + self.timeout
+        return StepContext(scope, index if self.fan_out else None, attempt, times_out_at)
 
-    def _call(self, item: str | None, context: StepContext) -> str:
-        step = self._step
-        shared = self._shared or self._prepare()
-        arguments = shared.values() if shared.count else []
-        if item is not None:
-            arguments.insert(0, step.input_codecs[0].decode(item))
-        if self._timeout is None or step.is_async:
-            value = self._function(*arguments)
-        else:
-            with interrupt_after(self._timeout):
-                value = self._function(*arguments)
-        if step.is_async and inspect.iscoroutine(value):
-            value = loop_thread().run(value, context)
-        if self._timeout is not None and monotonic() >= context.times_out_at:
+    def arguments(self, item: str | None) -> list[Any]:
+        suppliers = (self.shared or self._prepare()).suppliers
+        arguments = [] if item is None else [self.step.input_codecs[0].decode(item)]
+        for supplier in suppliers:
+            arguments.append(supplier())
+        return arguments
+
+    def first_input(self, item: str | None) -> Any:
+        return self.arguments(item)[0] if item is None else self.step.input_codecs[0].decode(item)
+
+    def encode(self, value: Any, context: StepContext) -> str:
+        if self.timeout is not None and monotonic() >= context.times_out_at:
             raise Interrupted
-        output = step.output_codec.encode(value)
-        if len(output) * _MOST_BYTES_PER_CHARACTER > self._output_bytes < (size := len(output.encode())):
-            raise PayloadTooLarge(
-                f"the output is {size:,} bytes, more than output_bytes ({self._output_bytes:,}). "
-                "Return a key to data stored elsewhere, or raise the limit."
-            )
+        output = self.step.output_codec.encode(value)
+        if len(output) * _MOST_BYTES_PER_CHARACTER > self._output_bytes:
+            require_size(output, self._output_bytes)
         return output
 
-    def _prepare(self) -> SharedInputs:
-        codecs = self._step.input_codecs
-        given = self._fan_out + len(self._inputs.references)
-        if given > len(codecs):
-            raise InvalidValue(
-                f"the run gives step {self._step.name!r} {given} inputs, and it now takes {len(codecs)}. "
-                "Keep the old function at its version until its runs have ended."
-            )
-        self._shared = SharedInputs(self._inputs, codecs[self._fan_out :])
-        return self._shared
-
-    def _judge(self, error: BaseException, context: StepContext, failures: int, hand: Hand) -> Failure:
-        step = self._step
+    def judge(self, error: BaseException, context: StepContext, row: tuple[Any, ...]) -> Failure:
+        """`row` is the item's in its claim."""
+        step, (_, _, failures, postponements) = self.step, row
+        asked_delay = _asked_delay(error)
         if monotonic() >= context.times_out_at:
-            kind = ErrorKind.TIMEOUT
-            where = error.__traceback__
-            error = TimeoutError(f"it ran past its timeout of {self._timeout:g} s").with_traceback(where)
-        elif isinstance(error, _NEVER_RETRIED) or not isinstance(error, _retried_types(step)):
+            kind, message = ErrorKind.TIMEOUT, f"it ran past its timeout of {self.timeout:g} s"
+            error = TimeoutError(message).with_traceback(error.__traceback__)
+        elif asked_delay is not None:
+            if postponements < _FREE_POSTPONEMENTS:
+                index, message = context.item_index or 0, f"it asked to be called again in {asked_delay:g} s"
+                return Failure(
+                    index,
+                    context.attempt,
+                    ErrorKind.ERROR,
+                    "RetryAfter",
+                    message,
+                    retry_in=asked_delay,
+                    postponed=True,
+                )
+            kind = ErrorKind.ERROR
+        elif isinstance(error, _NEVER_RETRIED) or not _is_retried(step, error):
             kind = ErrorKind.PERMANENT
         else:
             kind = ErrorKind.ERROR
-        retried = kind is not ErrorKind.PERMANENT and failures < step.max_attempts
-        if not hand.unwanted.is_set():
-            logger.error(
-                "%s of run %s failed on attempt %d, and %s",
-                context.node,
-                context.run_id,
-                context.attempt,
-                "will be retried" if retried else "is discarded",
-                exc_info=error,
-                extra={"run_id": context.run_id, "node": context.node, "attempt": context.attempt},
+        retry_in = None
+        if kind is not ErrorKind.PERMANENT and failures + 1 < step.max_attempts:
+            retry_in = _backoff(step, failures + 1) if asked_delay is None else asked_delay
+        return describe_failure(error, context, kind, retry_in)
+
+    def _prepare(self) -> SharedInputs:
+        given, taken = self.fan_out + len(self._inputs.references), len(self.step.input_codecs)
+        if given > taken:
+            raise InvalidValue(
+                f"the run gives step {self.step.name!r} {given} inputs, and it now takes {taken}. "
+                "Keep the old function at its version until its runs have ended."
             )
-        trace = "".join(traceback.format_exception(error))
-        return Failure(error, kind, _message(error), trace, _backoff(step, failures) if retried else None)
+        database, run_id = self._engine.database, self._claim.run.id
+        self.shared = SharedInputs(
+            database, run_id, self.step, self._inputs, fan_out=self.fan_out, in_turn=self._in_turn
+        )
+        return self.shared
 
 
-def _ends_process(error: BaseException) -> bool:
+def scope_of(engine: Engine, claim: Claim) -> Scope:
+    return Scope(claim.run.id, claim.node.name, engine.open_run, claim.node.step, claim.run.trace)
+
+
+def require_size(output: str, limit: float) -> None:
+    if (size := len(output.encode())) > limit:
+        raise PayloadTooLarge(
+            f"the output is {size:,} bytes, more than output_bytes ({limit:,}). "
+            "Return a key to data stored elsewhere, or raise the limit."
+        )
+
+
+def ends_process(error: BaseException) -> bool:
     """A handler's own `sys.exit()` is one more way to fail, but Celery's is not."""
     return isinstance(error, SystemExit) and (type(error) is not SystemExit or terminate_handler_fired())
 
 
-def _retried_types(step: Step[Any]) -> tuple[type[BaseException], ...]:
-    return (BaseException,) if step.retry_on is None else step.retry_on
+def describe_failure(
+    error: BaseException, context: StepContext, kind: ErrorKind, retry_in: float | None
+) -> Failure:
+    """It is logged too, so that error trackers see it."""
+    if not context.unwanted:
+        logger.error(
+            "%s of run %s failed on attempt %d, and %s",
+            context.node,
+            context.run_id,
+            context.attempt,
+            "is discarded" if retry_in is None else "will be retried",
+            exc_info=error,
+            extra={"run_id": context.run_id, "node": context.node, "attempt": context.attempt},
+        )
+    return Failure(
+        index=context.item_index or 0,
+        attempt=context.attempt,
+        kind=kind,
+        type=type(error).__name__,
+        message=_message(error),
+        exception=error,
+        traceback="".join(traceback.format_exception(error)),
+        details=_details(error),
+        retry_in=retry_in,
+    )
+
+
+def _asked_delay(error: BaseException) -> float | None:
+    """None also for a delay that makes no sense, which leaves it an ordinary failure."""
+    try:
+        return to_seconds(error.duration, "RetryAfter") if isinstance(error, RetryAfter) else None
+    except BuildError:
+        return None
+
+
+def _is_retried(step: Step[Any], error: BaseException) -> bool:
+    return step.retry_on is None or isinstance(error, step.retry_on)
 
 
 def _message(error: BaseException) -> str:
@@ -144,6 +166,14 @@ def _message(error: BaseException) -> str:
         return str(error)
     except Exception:
         return "(its message cannot be shown)"
+
+
+def _details(error: BaseException) -> str | None:
+    try:
+        return codec_for(Any).encode(error.details) if isinstance(error, Failed) else None
+    except InvalidValue:
+        logger.exception("The details of a failure are not JSON, so they are left out")
+        return None
 
 
 def _backoff(step: Step[Any], failures: int) -> float:

@@ -1,6 +1,7 @@
 """Wake-ups as Celery messages: a task for a plain step, and a chord of lanes for a fan-out."""
 
-from dataclasses import astuple
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from celery import Celery
@@ -12,31 +13,35 @@ from fanflow.runtime.publisher import Publisher
 from fanflow.store.effects import Wake
 
 _HIGHEST_PRIORITY = 9
+_MOST_SENT_DIRECTLY = 200
 
 
-def lane_task_name(namespace: str) -> str:
-    return f"{namespace}.fanflow_lane"
-
-
-def callback_task_name(namespace: str) -> str:
-    return f"{namespace}.fanflow_collect"
+def task_name(namespace: str, role: str) -> str:
+    return f"{namespace}.fanflow_{role}"
 
 
 class CeleryCourier:
     def __init__(self, app: Celery, board: Board, namespace: str, *, one_queue: bool = False) -> None:
         """With `one_queue`, the queues that steps name are ignored."""
         self.chords = Chords(app, board)
-        self.callback_task = callback_task_name(namespace)
-        self._lane_task = lane_task_name(namespace)
+        self.callback_task = task_name(namespace, "collect")
+        self._namespace = namespace
         self._app = app
         self._one_queue = one_queue
         self._publisher = PerProcess(lambda: Publisher(app))
         with app.connection_for_write() as unopened:
             self._lowest_first = unopened.transport.driver_type == "redis"
 
-    def send(self, wake: Wake) -> None:
-        for member in self.chords.open(wake.lanes) if wake.fan_out else [None]:
-            self.send_lane(wake, member)
+    def send(self, wakes: Sequence[Wake]) -> None:
+        if len(wakes) > _MOST_SENT_DIRECTLY:
+            self._send_bundled(wakes)
+            return
+        for wake in wakes:
+            for member in self.chords.open(wake.lanes) if wake.fan_out else [None]:
+                self.send_lane(wake, member)
+
+    def send_probe(self, queue: str, now: float) -> None:
+        self._publisher().send(task_name(self._namespace, "probe"), (queue, now), queue=self._queue(queue))
 
     def send_lane(self, wake: Wake, member: Member | None) -> None:
         options = self._route(wake)
@@ -52,7 +57,7 @@ class CeleryCourier:
                     "immutable": True,
                 },
             }
-        self._publisher().send(self._lane_task, astuple(wake), **options)
+        self._publisher().send(task_name(self._namespace, "lane"), tuple(wake), **options)
 
     def send_callback(self, wake: Wake) -> None:
         self._publisher().send(self.callback_task, (wake.node_id,), **self._route(wake))
@@ -68,6 +73,18 @@ class CeleryCourier:
 
     def close(self) -> None:
         self._publisher().close()
+
+    def _send_bundled(self, wakes: Sequence[Wake]) -> None:
+        """Workers unpack these, so that storing 100,000 jobs does not wait for as many publishes."""
+        by_route = defaultdict(list)
+        for wake in wakes:
+            by_route[wake.queue, wake.priority].append(wake)
+        for alike in by_route.values():
+            for first in range(0, len(alike), _MOST_SENT_DIRECTLY):
+                bundle = [tuple(wake) for wake in alike[first : first + _MOST_SENT_DIRECTLY]]
+                self._publisher().send(
+                    task_name(self._namespace, "bundle"), (bundle,), **self._route(alike[0])
+                )
 
     def _queue(self, name: str) -> str:
         return name if name and not self._one_queue else str(self._app.conf.task_default_queue)

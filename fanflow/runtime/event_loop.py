@@ -15,14 +15,24 @@ class LoopThread:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self.calls = 0
+        """Items of async steps in flight."""
 
-    def run(self, coroutine: Coroutine[Any, Any, Any], context: StepContext) -> Any:
-        """Return once the coroutine has ended, which it is asked to do when its call is cancelled."""
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 threading.Thread(target=self._loop.run_forever, name="fanflow-loop", daemon=True).start()
-        value, error = asyncio.run_coroutine_threadsafe(_supervise(coroutine, context), self._loop).result()
+            return self._loop
+
+    def count_calls(self, change: int) -> None:
+        with self._lock:
+            self.calls += change
+
+    def run(self, coroutine: Coroutine[Any, Any, Any], context: StepContext) -> Any:
+        """Return once the coroutine has ended, which it is asked to do when its call is cancelled."""
+        value, error = asyncio.run_coroutine_threadsafe(_supervise(coroutine, context), self.loop).result()
         if error is not None:
             raise error
         return value

@@ -2,58 +2,70 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from time import monotonic
+from time import monotonic_ns
 
-from fanflow.store.transitions.recording import Failure, Report
+from fanflow.store.ranges import Ranges
+from fanflow.store.report import Completions, Failure, Report
 
 COMMIT_WINDOW = 0.02
 """Seconds for which a claim's items may go on starting, and so about how much a crash repeats."""
+_WINDOW_NS = int(COMMIT_WINDOW * 1e9)
 
 
 class Hand:
-    """Its first item is running from the start. Each later one starts as the one before finishes."""
+    """Its items run one at a time, in order. A limit may make it pass over some."""
 
     def __init__(
         self,
         sequence: int,
-        first: int,
+        indexes: Sequence[int],
         attempts: Sequence[int],
         claimed_at: float,
         locked_at: float,
-        clock: Callable[[], float] = monotonic,
+        clock: Callable[[], int] = monotonic_ns,
     ) -> None:
-        """`claimed_at` is on the database's clock; `locked_at` is on `clock`, just before the commit."""
+        """The claim's time is `claimed_at` on the database's clock, and `locked_at` seconds on `clock`."""
         self.unwanted = threading.Event()
-        self.taken_at = clock()
-        self._sequence, self._first, self._attempts = sequence, first, attempts
+        self.taken_at = locked_at
+        self._sequence, self._indexes, self._attempts = sequence, indexes, attempts
         self._clock = clock
-        self._to_database_time = claimed_at - self.taken_at
-        self._closes_at = locked_at + COMMIT_WINDOW
+        self._epoch, self._zero = claimed_at, int(locked_at * 1e9)
         self._lock = threading.Lock()
+        self._offsets: list[int] = []
+        self._starts: list[int] = []
+        self._ends: list[int] = []
         self._outputs: list[str] = []
-        self._times = [claimed_at]
         self._failure: Failure | None = None
-        self._ended = False
+
+    @property
+    def is_open(self) -> bool:
+        """Whether another item may start. The first always may."""
+        return self._clock() - self._zero < _WINDOW_NS
+
+    def start(self, offset: int) -> None:
+        with self._lock:
+            self._offsets.append(offset)
+            self._starts.append(self._clock() - self._zero)
 
     def finish(self, output: str) -> bool:
-        """Note the running item's output, and return whether the next item is to start."""
+        """Note the running item's output, and return `is_open`."""
         with self._lock:
-            now = self._clock()
+            now = self._clock() - self._zero
             self._outputs.append(output)
-            self._times.append(now + self._to_database_time)
-            self._ended = now >= self._closes_at or len(self._outputs) == len(self._attempts)
-            return not self._ended
+            self._ends.append(now)
+            return now < _WINDOW_NS
 
     def fail(self, failure: Failure) -> None:
         with self._lock:
-            self._failure, self._ended = failure, True
-            self._times.append(self._clock() + self._to_database_time)
+            failure.started_at = self._epoch + self._starts[-1] / 1e9
+            self._failure = failure
 
     def forget_after(self, count: int) -> None:
-        """Once ended: treat all but the first `count` items as never started."""
-        if len(self._times) > count + 1:
-            del self._outputs[count:], self._times[count + 1 :]
-            self._failure = None
+        """With nothing running: treat all but the first `count` starts as never made."""
+        with self._lock:
+            if len(self._offsets) > count:
+                del self._offsets[count:], self._starts[count:], self._ends[count:], self._outputs[count:]
+                self._failure = None
 
     def report(self) -> Report:
         with self._lock:
@@ -62,9 +74,24 @@ class Hand:
     def report_if_stuck(self) -> Report | None:
         """A report, if a slow item is holding up others. The window has closed, so none of them can start."""
         with self._lock:
-            stuck = not self._ended and self._clock() >= self._closes_at + COMMIT_WINDOW
-            return self._report() if stuck and len(self._attempts) > 1 else None
+            stuck = self._is_running() and self._clock() - self._zero >= 2 * _WINDOW_NS
+            return self._report() if stuck and len(self._indexes) > 1 else None
+
+    def _is_running(self) -> bool:
+        return len(self._offsets) > len(self._outputs) and self._failure is None
 
     def _report(self) -> Report:
-        times = self._times if self._ended else [*self._times, self._clock() + self._to_database_time]
-        return Report(self._sequence, self._first, self._attempts, self._outputs[:], times, self._failure)
+        count = len(self._outputs)
+        indexes, attempts = self._indexes[:count], self._attempts[:count]
+        if count and self._offsets[count - 1] >= count:
+            indexes = [self._indexes[offset] for offset in self._offsets[:count]]
+            attempts = [self._attempts[offset] for offset in self._offsets[:count]]
+        done = Completions(
+            indexes, attempts, self._outputs[:], self._starts[:count], self._ends[:], self._epoch
+        )
+        report = Report(self._sequence, done, [self._failure] if self._failure else ())
+        if self._is_running():
+            report.running = Ranges.of([self._indexes[self._offsets[-1]]])
+            report.running_attempt = self._attempts[self._offsets[-1]]
+            report.running_since = self._epoch + self._starts[-1] / 1e9
+        return report

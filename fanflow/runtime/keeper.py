@@ -14,7 +14,7 @@ from fanflow.runtime.engine import Engine
 from fanflow.runtime.hand import COMMIT_WINDOW, Hand
 from fanflow.runtime.per_process import PerProcess
 from fanflow.store.transitions import recovery, rounds
-from fanflow.store.transitions.rounds import Round
+from fanflow.store.transitions.claiming import Round
 
 _LOOK_INTERVAL = 0.4
 """How often it asks whether a slow call's result is still wanted."""
@@ -22,6 +22,10 @@ _RENEWALS_PER_LEASE = 4
 _LINGER = 2.0
 
 logger = logging.getLogger("fanflow")
+
+
+def look_interval(engine: Engine) -> float:
+    return min(_LOOK_INTERVAL, engine.settings.lease / _RENEWALS_PER_LEASE)
 
 
 @dataclass(slots=True, eq=False)
@@ -73,7 +77,7 @@ class Keeper:
 
     def _tend(self, engine: Engine, claims: list[_Held], now: float) -> None:
         lease = engine.settings.lease
-        interval = min(_LOOK_INTERVAL, lease / _RENEWALS_PER_LEASE)
+        interval = look_interval(engine)
         slow = [held for held in claims if now - held.hand.taken_at >= interval]
         if slow and now - self._looked_at.get(engine, 0) >= interval:
             self._looked_at[engine] = now

@@ -1,119 +1,128 @@
-"""A lane: it claims a node's items, runs them and records them, a round at a time."""
+"""A lane: it claims a node's items, has them run and records them, a round at a time."""
 
 import logging
 import os
 import secrets
 import socket
 import time
-from contextlib import suppress
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fanflow.errors import DatabaseUnavailable
 from fanflow.graph.step import Step
-from fanflow.runtime.calls import Caller
-from fanflow.runtime.hand import COMMIT_WINDOW, Hand
-from fanflow.runtime.keeper import keeper
-from fanflow.runtime.solitude import room
+from fanflow.graph.workflow import Workflow
+from fanflow.runtime.children import Children
+from fanflow.runtime.concurrent import Concurrent
+from fanflow.runtime.crew import Crew
+from fanflow.runtime.serial import Serial
 from fanflow.runtime.turn import Turn
-from fanflow.store.database import Committed
 from fanflow.store.effects import Wake
-from fanflow.store.transitions import recovery, rounds
-from fanflow.store.transitions.rounds import Claim, NoClaim, Round
+from fanflow.store.transaction import Transaction
+from fanflow.store.transitions import collecting, rounds
+from fanflow.store.transitions.claiming import Claim, NoClaim, Round
 
-_LARGEST_BATCH = 1_000
-"""Also bounds how many items a crash leaves to be rerun one by one."""
-_BATCH_GROWTH = 16
+T = TypeVar("T")
+
 _MOST_REFUSALS = 4
 _SHORTEST_PATIENCE = 30.0
 _RETRY_INTERVAL = 0.25
+_ENDINGS = (NoClaim.NOTHING_DUE, NoClaim.COLLECTABLE, NoClaim.COLLECTABLE_BUT_LANES_QUEUED)
 
 logger = logging.getLogger("fanflow")
 
-_seconds_per_item: WeakKeyDictionary[Step[Any], float] = WeakKeyDictionary()
 
-
-def run_lane(turn: Turn, wake: Wake) -> NoClaim:
-    """Returns why the lane ended. One that fails just ends, and the sweep replaces it."""
-    try:
-        step = turn.engine.registry.find(wake.step, wake.version)
-        if step is not None:
-            return _Lane(turn, wake, step).run()
-        logger.warning("This worker lacks step %r at version %d, and leaves it.", wake.step, wake.version)
-    except DatabaseUnavailable as error:
-        logger.warning("A lane of step %r gave up. %s", wake.step, error)
-    except Exception:
-        logger.exception("A lane of step %r failed", wake.step)
-    return NoClaim.NOTHING_DUE
-
-
-class _Lane:
-    def __init__(self, turn: Turn, wake: Wake, step: Step[Any]) -> None:
-        self._turn, self._engine, self._wake, self._step = turn, turn.engine, wake, step
-        self._round = Round(
-            node_id=wake.node_id,
-            lease_id=secrets.randbits(63),
-            holder=f"{socket.gethostname()}:{os.getpid()}",
-            lease_seconds=self._engine.settings.lease,
-            slots=self._engine.worker.slots,
+class Lane:
+    def __init__(self, turn: Turn, wake: Wake, target: Step[Any] | Workflow[Any]) -> None:
+        self.wake = wake
+        self.follower: Lane | None = None
+        """Once it has ended, a lane for work that it released, to run next in the same slot."""
+        self._turn, self._engine = turn, turn.engine
+        engine = turn.engine
+        holder = f"{socket.gethostname()}:{os.getpid()}"
+        self._round = round = Round(
+            wake.node_id, secrets.randbits(63), holder, engine.settings.lease, engine.worker.slots
         )
-        self._caller: Caller | None = None
-        self._last_batch = 1
+        self._crew: Crew
+        if isinstance(target, Workflow):
+            round.concurrent, self._crew = True, Children(engine, target)
+        else:
+            round.limited, round.concurrent = bool(target.limit), target.is_async and not target.generates
+            self._crew = (
+                Concurrent(engine, target, round, wake.max_parallel)
+                if round.concurrent
+                else Serial(engine, target, round)
+            )
+        self._outcome: Claim | NoClaim | None = None
+        self._locked_at = 0.0
+
+    @classmethod
+    def answering(cls, turn: Turn, wake: Wake) -> "Lane | None":
+        """None if this worker lacks the code, which leaves the node to the sweep of one that has it."""
+        if target := turn.engine.find_target(wake):
+            return cls(turn, wake, target)
+        logger.warning("This worker lacks %r at version %d, and leaves it.", wake.step, wake.version)
+        return None
 
     def run(self) -> NoClaim:
+        """Returns why it ended. One that fails just ends, and the sweep replaces it."""
         try:
-            room().share(self)
             return self._run_rounds()
+        except DatabaseUnavailable as error:
+            logger.warning("A lane of %r gave up. %s", self.wake.step, error)
+        except Exception:
+            logger.exception("A lane of %r failed", self.wake.step)
         finally:
-            keeper().let_go(self._round)
-            room().leave(self)
+            self._crew.close()
+            if self._round.alone:
+                self._turn.stop_being_alone()
+        return NoClaim.NOTHING_DUE
 
     def _run_rounds(self) -> NoClaim:
         round, refusals = self._round, 0
         while refusals < _MOST_REFUSALS:
-            round.batch = self._next_batch()
-            round.has_place = (
-                round.queued and self._wake.capped and self._engine.board.take_place(round.node_id)
-            )
-            outcome, effects, locked_at = self._advance()
+            if self._outcome is None:
+                self._prepare(
+                    take_place=round.queued and (self.wake.max_parallel is not None or refusals > 0)
+                )
+                self._commit_round()
+            outcome, self._outcome = self._outcome, None
+            assert outcome is not None
             round.sequence += 1
             round.report, round.queued = None, not isinstance(outcome, Claim)
             if isinstance(outcome, Claim):
-                hand = Hand(outcome.sequence, outcome.first, outcome.attempts, outcome.claimed_at, locked_at)
-                keeper().hold(self._engine, round, hand)
-                self._engine.carry_out(effects)
-                self._work(outcome, hand)
+                self._work(outcome)
                 refusals = 0
-            elif outcome in (NoClaim.NEEDS_PLACE, NoClaim.NEEDS_TO_BE_ALONE):
-                self._engine.carry_out(effects)
+            elif outcome is NoClaim.NEEDS_TO_BE_ALONE:
                 refusals += 1
-                if outcome is NoClaim.NEEDS_TO_BE_ALONE:
-                    round.alone = room().take(self, patience=round.lease_seconds)
-                    if not round.alone:
-                        break
+                round.alone = self._turn.be_alone(patience=round.lease_seconds)
+                if not round.alone:
+                    break
+            elif outcome is NoClaim.NEEDS_PLACE:
+                refusals += 1
             else:
-                self._turn.carry_out(effects)
                 return outcome
         return NoClaim.REQUEUE
 
-    def _next_batch(self) -> int:
-        # A lane that has only just come gets one round, unless its worker is stopping.
-        over = self._engine.worker.stopping if self._round.queued else self._turn.is_over
-        if over or room().wants_out(self):
-            return 0
-        if self._step.commit_each or self._step not in _seconds_per_item:
-            return 1
-        fits = int(COMMIT_WINDOW / max(_seconds_per_item[self._step], 1e-9))
-        return max(1, min(fits, self._last_batch * _BATCH_GROWTH, _LARGEST_BATCH))
+    def _prepare(self, take_place: bool) -> None:
+        round = self._round
+        # A lane that has only just come gets one round, however much of the turn has gone.
+        yielding = self._turn.must_end if round.queued else self._turn.is_over
+        round.batch = 0 if yielding else self._crew.room()
+        round.has_place = take_place and self._engine.board.take_place(round.node_id)
+        round.repeated = False
 
-    def _advance(self) -> Committed[Claim | NoClaim]:
+    def _commit_round(self) -> None:
         """Finished work is worth waiting out a database restart for."""
         round = self._round
-        round.repeated = False
         gives_up_at = time.monotonic() + max(round.lease_seconds, _SHORTEST_PATIENCE)
         while True:
             try:
-                return self._engine.database.change(rounds.advance, round)
+                self._outcome, self._locked_at, self.follower = _commit(
+                    self._turn,
+                    lambda tx: rounds.advance(tx, round),
+                    frees_slot=lambda outcome: outcome in _ENDINGS,
+                )
+                return
             except DatabaseUnavailable:
                 nothing_to_lose = round.report is None and round.repeated
                 if nothing_to_lose or time.monotonic() >= gives_up_at:
@@ -121,27 +130,54 @@ class _Lane:
                 round.repeated = True
                 time.sleep(_RETRY_INTERVAL)
 
-    def _work(self, claim: Claim, hand: Hand) -> None:
+    def _work(self, claim: Claim) -> None:
         round = self._round
         if round.alone and not claim.alone:
             round.alone = False
-            room().stop_being_alone(self)
-        if self._caller is None:
-            self._caller = Caller(self._engine, self._step, claim)
-            round.needs_inputs = False
-        try:
-            self._caller.work_through(claim, hand)
-        except BaseException:
-            self._abandon(hand)
-            raise
-        round.report = report = hand.report()
-        self._last_batch = len(report.times) - 1
-        _seconds_per_item[self._step] = (report.times[-1] - report.times[0]) / self._last_batch
+            self._turn.stop_being_alone()
+        round.needs_inputs = False
+        self._turn.before_work()
+        round.report = self._crew.work(claim, self._locked_at)
 
-    def _abandon(self, hand: Hand) -> None:
-        """The process is ending. Save what finished, and spare others the wait for the lease."""
-        with suppress(DatabaseUnavailable):
-            self._engine.commit_unless_busy(rounds.checkpoint, self._round, hand.report())
-            self._engine.commit_unless_busy(
-                recovery.reclaim, self._round.node_id, self._round.lease_id, abandoned=True
-            )
+
+def collect(turn: Turn, node_id: int) -> Lane | None:
+    """The chord callback's work. Returns a lane to run next in the same slot, if it released one."""
+    try:
+        return _commit(turn, lambda tx: collecting.settle(tx, node_id), frees_slot=lambda _: True)[2]
+    except DatabaseUnavailable as error:
+        logger.warning("A fan-out is left for the sweep to collect. %s", error)
+        return None
+
+
+def _commit(
+    turn: Turn, transition: Callable[[Transaction], T], frees_slot: Callable[[T], bool]
+) -> tuple[T, float, Lane | None]:
+    """Keeping one of its wake-ups saves a trip to the broker, and claiming for it at once saves a commit."""
+
+    def with_follower(tx: Transaction) -> tuple[T, Lane | None]:
+        result = transition(tx)
+        follower = _keep_a_wake(turn, tx.effects.wakes) if tx.effects.wakes and frees_slot(result) else None
+        # A place must first be asked of Redis, which is not done under a lock.
+        if follower and follower.wake.max_parallel is None:
+            follower._prepare(take_place=False)
+            follower._outcome = rounds.advance(tx, follower._round)
+        return result, follower
+
+    (result, follower), effects, locked_at = turn.engine.database.change(with_follower)
+    if follower:
+        follower._locked_at = locked_at
+    turn.engine.carry_out(effects)
+    return result, locked_at, follower
+
+
+def _keep_a_wake(turn: Turn, wakes: list[Wake]) -> Lane | None:
+    if turn.is_over:
+        return None
+    queues = turn.engine.courier.served_queues()
+    for wake in wakes:
+        # Only the broker can weigh a priority against what else is waiting.
+        is_ours = wake.lanes == 1 and wake.priority is None and (queues is None or wake.queue in queues)
+        if is_ours and (target := turn.engine.find_target(wake)):
+            wakes.remove(wake)
+            return Lane(turn, wake, target)
+    return None

@@ -1,52 +1,89 @@
 """The inputs that all of a node's items get, decoded no more often than it takes to keep them the same."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from fanflow.graph.codec import Codec
 from fanflow.graph.fidelity import find_change
 from fanflow.graph.references import resolve
-from fanflow.store.transitions.rounds import Inputs
+from fanflow.graph.step import Step
+from fanflow.store.database import Database
+from fanflow.store.queries import streams
+from fanflow.store.transitions.claiming import Inputs
 
 _SMALL = 8_192
 """A mutable value of up to this many characters is decoded afresh for each call."""
 
 
 class SharedInputs:
-    """A larger one is reused for as long as handlers leave it as it was."""
+    """A larger one is reused, by calls that run in turn, for as long as handlers leave it as it was."""
 
-    def __init__(self, inputs: Inputs, codecs: Sequence[Codec]) -> None:
-        self._inputs = inputs
-        self._codecs = codecs
-        self._reused: dict[int, Any] = {}
-        self._pristine: dict[int, Any] = {}
-        self._handlers_change_them = False
-        self.count = len(inputs.references)
-
-    def values(self) -> list[Any]:
-        return [self._reused[n] if n in self._reused else self._decode(n) for n in range(self.count)]
+    def __init__(
+        self,
+        database: Database,
+        run_id: str,
+        step: Step[Any],
+        inputs: Inputs,
+        *,
+        fan_out: bool,
+        in_turn: bool,
+    ) -> None:
+        self.reused: list[_Reused] = []
+        self.suppliers: list[Callable[[], Any]] = []
+        for position, reference in enumerate(inputs.references, int(fan_out)):
+            codec = step.input_codecs[position]
+            supplier: Callable[[], Any]
+            if reference.get("stream"):
+                supplier = partial(_Pages, database, run_id, reference["node"], codec)
+            else:
+                supplier = self._decoder(codec, resolve(reference, inputs.outputs), fan_out and in_turn)
+            self.suppliers.append(partial(_iterator, supplier) if step.takes_iterator(position) else supplier)
 
     def were_changed(self) -> bool:
-        """Whether a handler has changed a reused value. If so, none is reused from now on."""
-        for n in [n for n in self._reused if not self._codecs[n].immutable]:
-            if n not in self._pristine:
-                self._pristine[n] = self._codecs[n].decode(self._texts[n])
-            reused, pristine = self._reused[n], self._pristine[n]
-            # Equality is quick, but is false of NaN.
-            if reused != pristine and find_change(pristine, reused):
-                self._handlers_change_them = True
-                self._reused.clear()
-                return True
-        return False
+        """Whether a handler has changed a reused value, which is then not reused again."""
+        changed = [each for each in self.reused if each.was_changed()]
+        self.reused = [each for each in self.reused if each not in changed]
+        return bool(changed)
 
-    def _decode(self, n: int) -> Any:
-        codec, text = self._codecs[n], self._texts[n]
-        value = codec.decode(text)
-        if codec.immutable or (len(text) > _SMALL and not self._handlers_change_them):
-            self._reused[n] = value
-        return value
+    def _decoder(self, codec: Codec, text: str, may_reuse: bool) -> Callable[[], Any]:
+        if codec.immutable:
+            value = codec.decode(text)
+            return lambda: value
+        if may_reuse and len(text) > _SMALL:
+            self.reused.append(_Reused(codec, text))
+            return self.reused[-1].get
+        return partial(codec.decode, text)
 
-    @cached_property
-    def _texts(self) -> list[str]:
-        return [resolve(reference, self._inputs.outputs) for reference in self._inputs.references]
+
+class _Reused:
+    def __init__(self, codec: Codec, text: str) -> None:
+        self._decode = partial(codec.decode, text)
+        self._value, self._pristine = self._decode(), self._decode()
+        self._changed = False
+
+    def get(self) -> Any:
+        return self._decode() if self._changed else self._value
+
+    def was_changed(self) -> bool:
+        # Equality is quick, but is false of NaN.
+        self._changed = bool(self._value != self._pristine and find_change(self._pristine, self._value))
+        return self._changed
+
+
+class _Pages:
+    """A list that is read a page at a time, each time that it is iterated."""
+
+    def __init__(self, database: Database, run_id: str, node: str, codec: Codec) -> None:
+        self._read = lambda cursor: database.read(streams.page_of_list, run_id, node, cursor)
+        self._codec = codec
+
+    def __iter__(self) -> Iterator[Any]:
+        cursor = 0
+        while page := self._read(cursor):
+            text, cursor = page
+            yield from self._codec.decode(text)
+
+
+def _iterator(supplier: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    return iter(supplier())

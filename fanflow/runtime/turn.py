@@ -1,9 +1,11 @@
 """One stay in a worker slot, which may take in the work that follows its own."""
 
+from contextlib import ExitStack
 from time import monotonic
+from typing import Self
 
 from fanflow.runtime.engine import Engine
-from fanflow.store.effects import Effects, Wake
+from fanflow.runtime.solitude import room
 
 TIME_SLICE = 0.25
 _LONGEST_TURN = 60.0
@@ -12,27 +14,40 @@ _LONGEST_TURN = 60.0
 class Turn:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._began = monotonic()
-        self._next: Wake | None = None
+        self._room = room()
+        self._slice = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._room.share(self)
+        self._began = self._slice_began = monotonic()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._room.leave(self)
+        self._slice.close()
+
+    @property
+    def must_end(self) -> bool:
+        return self.engine.worker.stopping or self._room.wants_out(self)
 
     @property
     def is_over(self) -> bool:
         """With no task waiting the slot is kept: a re-queued lane might land behind a busy worker."""
-        worker = self.engine.worker
-        allowed = _LONGEST_TURN if worker.uncontested else TIME_SLICE
-        return worker.stopping or monotonic() - self._began >= allowed
+        allowed = _LONGEST_TURN if self.engine.worker.uncontested else TIME_SLICE
+        return monotonic() - self._began >= allowed or self.must_end
 
-    def carry_out(self, effects: Effects) -> None:
-        """For a transition that leaves this slot free. Keeping one wake-up saves a trip to the broker."""
-        if self._next is None and not self.is_over:
-            for wake in effects.wakes:
-                # Only the broker can weigh a priority against what else is waiting.
-                if wake.lanes == 1 and wake.priority is None and self.engine.can_run(wake):
-                    effects.wakes.remove(wake)
-                    self._next = wake
-                    break
-        self.engine.carry_out(effects)
+    def before_work(self) -> None:
+        """Enter the application's hooks for a slice, anew for each slice of a long turn."""
+        if hooks := self.engine.hooks.around_slice:
+            now = monotonic()
+            if self._slice_began == self._began or now - self._slice_began >= TIME_SLICE:
+                self._slice_began = now
+                self._slice.close()
+                for hook in hooks:
+                    self._slice.enter_context(hook())
 
-    def take_next(self) -> Wake | None:
-        wake, self._next = self._next, None
-        return wake
+    def be_alone(self, patience: float) -> bool:
+        return self._room.take(self, patience)
+
+    def stop_being_alone(self) -> None:
+        self._room.stop_being_alone(self)

@@ -1,6 +1,7 @@
 """Finding the Redis that an application means, and standing in for a broker that it lacks."""
 
 import re
+from collections.abc import Sequence
 
 from celery import Celery
 
@@ -37,7 +38,10 @@ def fake_redis() -> Connect:
 class NoCourier:
     """For a client with no Celery app. The workers' sweeps find what it would have sent."""
 
-    def send(self, wake: Wake) -> None:
+    def send(self, wakes: Sequence[Wake]) -> None:
+        pass
+
+    def send_probe(self, queue: str, now: float) -> None:
         pass
 
     def served_queues(self) -> list[str] | None:

@@ -6,8 +6,11 @@ _STOPPING, _UNCONTESTED = range(2)
 
 
 class WorkerState:
-    def __init__(self, slots: int = 1) -> None:
+    def __init__(self, slots: int = 1, processes: int = 1, *, is_running: bool = False) -> None:
         self.slots = slots
+        self.processes = processes
+        self.is_running = is_running
+        """False in a process that is only a client."""
         # Made before the pool forks, so that its children see what the parent writes.
         self._flags = mmap.mmap(-1, 2)
 

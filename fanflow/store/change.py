@@ -1,4 +1,4 @@
-"""A run under its lock: the rows that a transition reads and edits, written back when it ends."""
+"""A run under its lock: the rows that transitions read and edit, written back at the commit."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,9 +11,10 @@ from fanflow.reports import Event
 from fanflow.states import EventType
 from fanflow.store import wakeups
 from fanflow.store.mapping import LEASE, NODE, RUN, Tracked
+from fanflow.store.payloads import Outputs
 from fanflow.store.rows import DELETING, Lease, Node, RunRow, node_id_of
 from fanflow.store.sql import NOW, Statement, among
-from fanflow.store.tables import leases, nodes, outputs, runs
+from fanflow.store.tables import leases, nodes, runs
 from fanflow.store.transaction import Transaction
 
 VISIBLE_RUN = (runs.c.namespace == bindparam("namespace")) & (runs.c.state != DELETING)
@@ -24,7 +25,7 @@ THE_RUN = (runs.c.id == bindparam("run")) & VISIBLE_RUN
 _RUN_AND_NODE: Select[Any] = (
     select(NOW, *RUN.columns, *NODE.columns)
     .join_from(runs, nodes, nodes.c.run_id == runs.c.id)
-    .where(nodes.c.id == bindparam("node"), KNOWN_FORMAT)
+    .where(nodes.c.id == bindparam("node"), KNOWN_FORMAT, runs.c.state != DELETING)
     .with_for_update()
 )
 _LOCK_RUN = Statement(select(NOW, *RUN.columns).where(THE_RUN, KNOWN_FORMAT).with_for_update())
@@ -37,8 +38,6 @@ _LOCK_LEASE = Statement(
 _NODES_BY_ID = Statement(select(*NODE.columns).where(among(nodes.c.id, "ids")))
 _ALL_NODES = Statement(select(*NODE.columns).where(nodes.c.run_id == bindparam("run")))
 _LEASES = Statement(select(*LEASE.columns).where(leases.c.node_id == bindparam("node")).with_for_update())
-_OUTPUTS = Statement(select(outputs.c.node_id, outputs.c.output).where(among(outputs.c.node_id, "ids")))
-_ADD_OUTPUT = Statement(outputs.insert().values(node_id=bindparam("node"), output=bindparam("output")))
 
 _NODE_AT = 1 + len(RUN.columns)
 _LEASE_AT = _NODE_AT + len(NODE.columns)
@@ -51,41 +50,39 @@ def no_such_run(tx: Transaction, run_id: str) -> RunNotFound:
     )
 
 
-def read_outputs(tx: Transaction, run_id: str, names: Iterable[str]) -> dict[str, str]:
-    by_id = {node_id_of(run_id, name): name for name in names}
-    rows = tx.peek(_OUTPUTS, ids=list(by_id)) if by_id else []
-    return {by_id[node_id]: output for node_id, output in rows}
-
-
 class Change:
+    """A transaction that locks two runs locks the parent first."""
+
     run: RunRow
 
-    def __init__(self, tx: Transaction, now: float) -> None:
+    def __init__(self, tx: Transaction, now: float, run_id: str) -> None:
         self.tx = tx
         self.now = now
         self.runs = Tracked(RUN)
         self.nodes = Tracked(NODE)
         self.leases = Tracked(LEASE)
-        self.new_outputs: dict[str, str] = {}
+        self.outputs = Outputs(tx, run_id)
         self._has_all_nodes = False
+        tx.changes[run_id] = self
 
     @classmethod
     def of_new_run(cls, tx: Transaction, now: float, run: RunRow) -> "Change":
-        change = cls(tx, now)
+        change = cls(tx, now, run.id)
         change.runs[run.id] = change.run = run
         change._has_all_nodes = True
         return change
 
     @classmethod
     def of_run(cls, tx: Transaction, run_id: str) -> "Change":
-        change = cls._lock(tx, _LOCK_RUN, run=run_id)
+        change = tx.changes.get(run_id) or cls._lock(tx, _LOCK_RUN, run=run_id)
         if change is None:
             raise no_such_run(tx, run_id)
         return change
 
     @classmethod
     def of_node(cls, tx: Transaction, node_id: int) -> "Change | None":
-        return cls._lock(tx, _LOCK_NODE, node=node_id)
+        locked = (change for change in tx.changes.values() if node_id in change.nodes)
+        return next(locked, None) or cls._lock(tx, _LOCK_NODE, node=node_id)
 
     @classmethod
     def of_lease(cls, tx: Transaction, node_id: int, lease_id: int) -> "Change | None":
@@ -95,7 +92,7 @@ class Change:
     def _lock(cls, tx: Transaction, statement: Statement, **parameters: Any) -> "Change | None":
         tx.begin()
         for row in tx.read(statement, **parameters):
-            change = cls(tx, row[0])
+            change: Change = tx.changes.get(row[1]) or cls(tx, row[0], row[1])
             change.runs.adopt(row[1:_NODE_AT])
             change.run = change.runs[row[1]]
             if node := row[_NODE_AT:_LEASE_AT]:
@@ -106,9 +103,9 @@ class Change:
         return None
 
     def successors(self, node: Node) -> list[Node]:
-        ids = [node_id_of(self.run.id, name) for name in node.successor_names]
+        ids = [node_id_of(self.run.id, name) for name in node.spec.successors]
         if missing := [node_id for node_id in ids if node_id not in self.nodes]:
-            for row in self.tx.peek(_NODES_BY_ID, ids=missing):
+            for row in self.tx.read(_NODES_BY_ID, ids=missing):
                 self.nodes.adopt(row)
         return [self.nodes[node_id] for node_id in ids]
 
@@ -116,20 +113,16 @@ class Change:
         """Each after its dependencies."""
         if not self._has_all_nodes:
             self._has_all_nodes = True
-            for row in self.tx.peek(_ALL_NODES, run=self.run.id):
+            for row in self.tx.read(_ALL_NODES, run=self.run.id):
                 self.nodes.adopt(row)
         return sorted(self.nodes.values(), key=lambda node: node.position)
 
     def leases_of(self, node: Node) -> list[Lease]:
         if not node.leases:
             return []
-        for row in self.tx.peek(_LEASES, node=node.id):
+        for row in self.tx.read(_LEASES, node=node.id):
             self.leases.adopt(row)
         return [lease for lease in self.leases.values() if lease.node_id == node.id]
-
-    def outputs_of(self, names: Iterable[str]) -> dict[str, str]:
-        stored = (name for name in names if name not in self.new_outputs)
-        return read_outputs(self.tx, self.run.id, stored) | self.new_outputs
 
     def announce(self, kind: EventType, node: Node | None = None, error: BaseException | None = None) -> None:
         event = Event(kind, self.run.id, None if node is None else node.name)
@@ -142,18 +135,20 @@ class Change:
         attempts: Iterable[tuple[int, int | None]],
         error: BaseException | None = None,
     ) -> None:
-        """`attempts` pairs each item's index with its attempt."""
-        run_id = self.run.id
+        """`attempts` pairs each item's index with its attempt. It is not read before the commit."""
+        run_id, fan_out = self.run.id, node.spec.fan_out
         self.tx.effects.notices.append(
-            (Event(kind, run_id, node.item_name(index), index if node.fan_out else None, attempt), error)
+            (Event(kind, run_id, node.item_name(index), index if fan_out else None, attempt), error)
             for index, attempt in attempts
         )
 
-    def save(self, demand: wakeups.Demand = wakeups.ONE_LANE) -> None:
+    def schedule(self, demand: wakeups.Demand = wakeups.ONE_LANE) -> None:
+        """Every transition ends with this, which asks for the lanes and timers that are now needed."""
+        wakeups.schedule_run(self.tx.effects, self.run, self.now)
         for node in self.nodes.values():
-            wakeups.schedule(self.tx.effects, self.run, node, self.now, demand)
+            wakeups.schedule_node(self.tx.effects, self.run, node, self.now, demand)
+
+    def write(self) -> None:
         self.runs.save(self.tx)
         self.nodes.save(self.tx)
         self.leases.save(self.tx)
-        for name, output in self.new_outputs.items():
-            self.tx.write(_ADD_OUTPUT, node=node_id_of(self.run.id, name), output=output)

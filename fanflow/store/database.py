@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakSet
 
@@ -12,6 +13,7 @@ from fanflow.errors import ConfigurationError, DatabaseUnavailable
 from fanflow.store import schema
 from fanflow.store.dialects import dialect_for
 from fanflow.store.effects import Effects
+from fanflow.store.session import CursorSession
 from fanflow.store.transaction import Transaction
 
 P = ParamSpec("P")
@@ -21,6 +23,8 @@ Work = Callable[Concatenate[Transaction, P], T]
 _TRIES = 4
 _SHORTEST_IDLE_LIMIT = 3.0
 _BRIEF_LOCK_WAIT = 0.25
+_SLOWEST_COMMIT = 0.2
+"""An answer later than this is taken to have waited for a stalled process rather than for the disk."""
 
 _engines: WeakSet[Engine] = WeakSet()
 
@@ -37,7 +41,7 @@ class Committed(NamedTuple, Generic[T]):
     result: T
     effects: Effects
     locked_at: float
-    """A monotonic time before which no later change to the same run was committed."""
+    """When, on the monotonic clock, it gave up its locks."""
 
 
 def parse_url(url: str | URL) -> URL:
@@ -75,8 +79,22 @@ class Database:
         """Like `change`, but raises `DatabaseUnavailable` rather than wait long for a lock."""
         return self._run(lambda tx: work(tx, *args, **kwargs), self._begin_briefly)
 
+    def change_on(
+        self, cursor: Any, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> tuple[T, Effects]:
+        """Run in a transaction of the caller's, which the caller commits."""
+        self.check_schema()
+        tx = Transaction(CursorSession(cursor), self.dialect, self._ambient, begin=())
+        result = work(tx, *args, **kwargs)
+        tx.commit()
+        return result, tx.effects
+
     def read(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._run(lambda tx: work(tx, *args, **kwargs), self.dialect.begin_reading).result
+
+    @property
+    def clock_shift(self) -> float:
+        return float(self._ambient["clock_shift"])
 
     def shift_clock(self, seconds: float) -> None:
         self._ambient["clock_shift"] += seconds
@@ -86,34 +104,41 @@ class Database:
             schema.upgrade(connection, self.dialect)
 
     def check_schema(self) -> None:
-        with self._connection() as connection:
-            schema.require_current(connection, self.dialect, str(self))
-        self._schema_checked = True
+        if not self._schema_checked:
+            with self._connection() as connection:
+                schema.require_current(connection, self.dialect, str(self))
+            self._schema_checked = True
 
     def close(self) -> None:
         self.engine.dispose()
 
     def _run(self, work: Callable[[Transaction], T], begin: Sequence[str]) -> Committed[T]:
-        if not self._schema_checked:
-            self.check_schema()
+        self.check_schema()
         for tries_left in reversed(range(_TRIES)):
             with self.dialect.turn(), self._reporting_outages():
                 connection = self.engine.raw_connection()
-                tx = Transaction(connection.cursor(), self.dialect, self._ambient, begin)
+                tx = None
                 try:
+                    tx = Transaction(self.dialect.session(connection), self.dialect, self._ambient, begin)
                     result = work(tx)
                     tx.commit()
-                    return Committed(result, tx.effects, tx.committing_since or 0.0)
+                    return Committed(
+                        result, tx.effects, min(monotonic(), tx.committing_since + _SLOWEST_COMMIT)
+                    )
                 except self.engine.dialect.loaded_dbapi.Error as error:
                     if self.engine.dialect.is_disconnect(error, connection, None):
                         connection.invalidate()
                         # The server has most likely restarted, so the pool's others are dead too.
                         self.engine.dispose()
-                        if tries_left and tx.committing_since is None:
+                        if tries_left and not (tx and tx.committing_since):
                             continue
                         raise self._unavailable(error) from None
                     if not (tries_left and self.dialect.is_conflict(error)):
                         raise
+                except BaseException as error:
+                    if not isinstance(error, Exception):
+                        connection.invalidate()  # Interrupted, perhaps with an answer still to come.
+                    raise
                 finally:
                     # The pool rolls back what is left open.
                     connection.close()

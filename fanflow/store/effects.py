@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fanflow.reports import Event
 
@@ -9,8 +10,7 @@ Notice = tuple[Event, BaseException | None]
 """An event, with the exception behind it if the error hooks are to be told."""
 
 
-@dataclass(frozen=True, slots=True)
-class Wake:
+class Wake(NamedTuple):
     """Lanes for a node. It holds just enough to route them and to turn them down unread."""
 
     node_id: int
@@ -19,7 +19,7 @@ class Wake:
     queue: str
     priority: int | None
     fan_out: bool
-    capped: bool
+    max_parallel: int | None
     lanes: int = 1
 
 
@@ -29,5 +29,14 @@ class Effects:
     free_places: dict[int, int] = field(default_factory=dict)
     """What the place counters of these nodes should now read."""
     ended_runs: list[str] = field(default_factory=list)
+    alarms: dict[int, float] = field(default_factory=dict)
+    """Nodes to attend to in that many seconds, which is too soon to leave to the sweep."""
+    # Each of these four calls for a further transaction, under a lock that this one did not hold.
+    signalled_runs: list[str] = field(default_factory=list)
+    parents_to_tell: dict[str, int | None] = field(default_factory=dict)
+    """Child runs that have ended, each with its parent's node."""
+    children_to_tell: set[str] = field(default_factory=set)
+    """The ids of their parents."""
+    gates_to_open: list[tuple[int, int]] = field(default_factory=list)
     notices: list[Iterable[Notice]] = field(default_factory=list)
     """Lazy, so that items cost nothing here unless a hook listens."""

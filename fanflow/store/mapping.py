@@ -5,11 +5,11 @@ from dataclasses import fields
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import Table, delete
+from sqlalchemy import Table, case, delete, null
 
 from fanflow.store import tables
 from fanflow.store.ranges import Ranges
-from fanflow.store.rows import Lease, Node, RunRow
+from fanflow.store.rows import Lease, Node, RunRow, Spec
 from fanflow.store.sql import Statement, among
 from fanflow.store.transaction import Transaction
 
@@ -17,31 +17,40 @@ Row = TypeVar("Row", RunRow, Node, Lease)
 
 
 class Mapping(Generic[Row]):
-    def __init__(self, kind: type[Row], table: Table, first_mutable: str) -> None:
+    def __init__(
+        self, kind: type[Row], table: Table, first_mutable: str, unless_heavy: Sequence[str] = ()
+    ) -> None:
         self.kind: type[Row] = kind
         self.table = table
         self.names = tuple(field.name for field in fields(kind))
-        self.columns = [table.c[name] for name in self.names]
+        self.columns = [
+            case((table.c.heavy, null()), else_=table.c[name]).label(name)
+            if name in unless_heavy
+            else table.c[name]
+            for name in self.names
+        ]
         self.mutable = self.names[self.names.index(first_mutable) :]
         self.snapshot = attrgetter(*self.mutable)
-        self._ranges = [field.name for field in fields(kind) if field.type is Ranges]
+        self._as_text: dict[str, Any] = {
+            each.name: each.type for each in fields(kind) if each.type in (Ranges, Spec)
+        }
         self.delete = Statement(delete(table).where(among(table.c.id, "ids")))
 
     def load(self, values: Sequence[Any]) -> Row:
         row = self.kind(*values)
-        for name in self._ranges:
-            setattr(row, name, Ranges.parse(getattr(row, name)))
+        for name, kind in self._as_text.items():
+            setattr(row, name, kind.parse(getattr(row, name)))
         return row
 
     def dump(self, row: Row, names: Sequence[str]) -> dict[str, Any]:
         values = {name: getattr(row, name) for name in names}
-        for name in self._ranges:
+        for name in self._as_text.keys() & values.keys():
             values[name] = str(values[name])
         return values
 
 
 RUN = Mapping(RunRow, tables.runs, first_mutable="state")
-NODE = Mapping(Node, tables.nodes, first_mutable="blockers")
+NODE = Mapping(Node, tables.nodes, first_mutable="blockers", unless_heavy=("source", "inputs"))
 LEASE = Mapping(Lease, tables.leases, first_mutable="sequence")
 
 

@@ -22,7 +22,7 @@ def find(run_id: str, graph: Iterable[Node], name: str) -> tuple[Node, int | Non
     if node is None:
         hint = "".join(f" The closest is {close!r}." for close in get_close_matches(node_name, by_name, 1))
         raise UnknownNode(f"Run {run_id} has no node {name!r}.{hint} `fanflow steps {run_id}` lists them.")
-    if index is not None and not (node.fan_out and (node.total is None or index < node.total)):
-        has = f"{node.total:,} items, counted from 0" if node.fan_out else "no items, being a plain step"
+    if index is not None and not (node.spec.fan_out and (node.total is None or index < node.total)):
+        has = f"{node.total:,} items, counted from 0" if node.spec.fan_out else "no items, being a plain step"
         raise UnknownNode(f"Run {run_id} has no item {name!r}: {node_name} has {has}.")
     return node, index

@@ -1,8 +1,7 @@
 """A set of item indexes, kept as runs so that a million unclaimed items take a few bytes."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 from pydantic_core import from_json, to_json
@@ -17,8 +16,26 @@ class Ranges:
         self.bounds = tuple(bounds)
 
     @classmethod
-    def parse(cls, text: str) -> Self:
-        return cls(map(tuple, from_json(text)))
+    def parse(cls, text: str) -> "Ranges":
+        return NOTHING if text == "[]" else cls(map(tuple, from_json(text)))
+
+    @classmethod
+    def of(cls, indexes: Iterable[int]) -> Self:
+        if isinstance(indexes, range):
+            return cls([(indexes.start, indexes.stop)] if indexes else [])
+        bounds: list[list[int]] = []
+        for index in sorted(indexes):
+            if bounds and bounds[-1][1] >= index:
+                bounds[-1][1] = index + 1
+            else:
+                bounds.append([index, index + 1])
+        return cls((start, stop) for start, stop in bounds)
+
+    def __bool__(self) -> bool:
+        return bool(self.bounds)
+
+    def indexes(self) -> Sequence[int]:
+        return range(*self.bounds[0]) if len(self.bounds) == 1 else [index for span in self for index in span]
 
     def __str__(self) -> str:
         return to_json(self.bounds).decode()
@@ -33,19 +50,34 @@ class Ranges:
         after = bisect_right(self.bounds, index, key=lambda bound: bound[0])
         return after > 0 and index < self.bounds[after - 1][1]
 
-    def plus(self, *added: range) -> "Ranges":
+    def __or__(self, other: "Ranges") -> "Ranges":
+        if not (self.bounds and other.bounds):
+            return self if self.bounds else other
         merged: list[tuple[int, int]] = []
-        for start, stop in sorted([*self.bounds, *((span.start, span.stop) for span in added if span)]):
+        for start, stop in sorted(self.bounds + other.bounds):
             if merged and start <= merged[-1][1]:
                 merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
             else:
                 merged.append((start, stop))
         return Ranges(merged)
 
-    def minus(self, other: "Ranges") -> "Ranges":
-        edges = sorted({edge for bound in self.bounds + other.bounds for edge in bound})
-        kept = (range(start, stop) for start, stop in pairwise(edges) if start in self and start not in other)
-        return Ranges().plus(*kept)
+    def __sub__(self, other: "Ranges") -> "Ranges":
+        if not (self.bounds and other.bounds):
+            return self
+        kept, cuts, next_cut = [], other.bounds, 0
+        for start, stop in self.bounds:
+            while start < stop and next_cut < len(cuts) and cuts[next_cut][0] < stop:
+                cut_start, cut_stop = cuts[next_cut]
+                if cut_start > start:
+                    kept.append((start, cut_start))
+                start = max(start, cut_stop)
+                next_cut += cut_stop <= stop
+            if start < stop:
+                kept.append((start, stop))
+        return Ranges(kept)
+
+    def __and__(self, other: "Ranges") -> "Ranges":
+        return self - (self - other)
 
     def below(self, limit: int | None) -> "Ranges":
         if limit is None:
@@ -65,5 +97,4 @@ class Ranges:
         return Ranges(taken)
 
 
-def only(index: int) -> range:
-    return range(index, index + 1)
+NOTHING = Ranges()

@@ -1,76 +1,98 @@
-"""One transaction on a driver's connection. Writes wait, so that a dialect can send them together."""
+"""One transaction. Statements wait until an answer is needed, so that they can travel together."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
 from sqlalchemy import Table
 
-from fanflow.store.dialects.base import Dialect, Write
+from fanflow.store.dialects.base import Dialect
 from fanflow.store.effects import Effects
+from fanflow.store.session import Command, Session
 from fanflow.store.sql import Statement
+
+_ROWS_PER_INSERT = 2_000
 
 
 class Transaction:
-    def __init__(self, cursor: Any, dialect: Dialect, ambient: dict[str, Any], begin: Sequence[str]) -> None:
+    def __init__(
+        self, session: Session, dialect: Dialect, ambient: dict[str, Any], begin: Sequence[str]
+    ) -> None:
         """`ambient` holds the parameters that every statement may use: namespace and clock shift."""
         self.dialect = dialect
         self.namespace: str = ambient["namespace"]
         self.effects = Effects()
-        self.open = False
-        self.committing_since: float | None = None
-        """A monotonic time at which its locks were still held and the commit not yet sent."""
-        self._cursor = cursor
+        self.changes: dict[str, Any] = {}
+        """The `Change` of each run that it has locked. They are written at the commit."""
+        self.committing_since = 0.0
+        self._session = session
         self._ambient = ambient
         self._begin = begin
-        self._writes: list[Write] = []
+        self._open = False
+        self._waiting: list[Command] = []
+        self._new_rows: dict[Table, list[dict[str, Any]]] = defaultdict(list)
 
     def begin(self) -> None:
-        """Until this is called, each read stands alone."""
-        if not self.open:
-            self.open = True
-            for sql in self._begin:
-                self._cursor.execute(sql)
+        """Until this is called or something is written, each read stands alone."""
+        if not self._open:
+            self._open = True
+            self._waiting += map(Command, self._begin)
 
-    def peek(self, statement: Statement, **parameters: Any) -> list[Any]:
-        """Read something that none of the waiting writes changes."""
-        self._cursor.execute(*self.dialect.bind(statement, self._ambient | parameters))
-        rows: list[Any] = self._cursor.fetchall()
-        return rows
+    def later(self, statement: Statement, **parameters: Any) -> Command:
+        """A read whose rows are there after the next `read`, or after the commit."""
+        return self._queue(self.dialect.command(statement, [self._ambient | parameters]))
 
-    def read(self, statement: Statement, **parameters: Any) -> list[Any]:
-        self._flush()
-        return self.peek(statement, **parameters)
+    def read(self, statement: Statement, **parameters: Any) -> Sequence[Any]:
+        command = self.later(statement, **parameters)
+        self.flush()
+        return command.rows
 
     def count(self, statement: Statement, **parameters: Any) -> int:
         """Write at once, and return the number of rows changed."""
-        self._flush()
-        self._cursor.execute(*self.dialect.bind(statement, self._ambient | parameters))
-        count: int = self._cursor.rowcount
-        return count
+        command = self.later(statement, **parameters)
+        self.flush()
+        return command.changed
 
     def write(self, statement: Statement, **parameters: Any) -> None:
-        self.queue(self.dialect.write(statement, [self._ambient | parameters]))
+        self.begin()
+        self.later(statement, **parameters)
 
     def insert(self, table: Table, rows: list[dict[str, Any]]) -> None:
-        self.queue(self.dialect.insert(table, rows))
+        """All rows for one table must have the same keys."""
+        self.begin()
+        self._new_rows[table] += rows
 
     def update(self, table: Table, rows: list[dict[str, Any]]) -> None:
         """Set the other keys of each dict in the row with its `id`."""
-        self.queue(self.dialect.update(table, rows))
+        self.run(self.dialect.update(table, rows))
 
-    def queue(self, write: Write) -> None:
-        self._writes.append(write)
+    def run(self, command: Command) -> None:
+        self.begin()
+        self._queue(command)
+
+    def flush(self) -> None:
+        self._queue_new_rows()
+        if self._waiting:
+            commands, self._waiting = self._waiting, []
+            self._session.send(commands)
 
     def commit(self) -> None:
-        self._flush()
+        for change in self.changes.values():
+            change.write()
+        if self._open and self._begin:
+            self._queue(Command("COMMIT"))
         self.committing_since = monotonic()
-        if self.open:
-            self._cursor.execute("COMMIT")
-            self.open = False
+        self.flush()
 
-    def _flush(self) -> None:
-        if self._writes:
-            self.begin()
-            writes, self._writes = self._writes, []
-            self.dialect.send(self._cursor, writes)
+    def _queue(self, command: Command) -> Command:
+        if self._new_rows:
+            self._queue_new_rows()
+        self._waiting.append(command)
+        return command
+
+    def _queue_new_rows(self) -> None:
+        for table, rows in self._new_rows.items():
+            for first in range(0, len(rows), _ROWS_PER_INSERT):
+                self._waiting.append(self.dialect.insert(table, rows[first : first + _ROWS_PER_INSERT]))
+        self._new_rows.clear()

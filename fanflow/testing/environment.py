@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
-from inspect import iscoroutine
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,15 +16,12 @@ from fanflow.graph.future import Future
 from fanflow.graph.registry import Registry
 from fanflow.graph.step import Step
 from fanflow.graph.workflow import Workflow
-from fanflow.reports import RunStatus
-from fanflow.run import UNKNOWN_TYPE, Run
+from fanflow.run import Run
 from fanflow.runtime import inline, wiring
 from fanflow.runtime.board import Board, Connect
 from fanflow.runtime.engine import Courier
-from fanflow.runtime.event_loop import loop_thread
 from fanflow.settings import Keywords
 from fanflow.states import RunState, StepState
-from fanflow.step_context import context
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -91,7 +87,7 @@ class Environment:
     def override(self, step: Step[Any], fake: Callable[..., Any]) -> None:
         """Run `fake` in place of the step. Its inputs and output still go through the step's annotations."""
         function = fake.function if isinstance(fake, Step) else fake
-        self.flow.engine.stand_ins[step] = function if step.is_async else _awaiting(function)
+        self.flow.engine.stand_ins[step] = function
 
     def require_state(self, run: Run[Any], node: str | None, state: StepState | RunState | str) -> None:
         """Assert the state of a node or an item, or with None that of the run."""
@@ -102,16 +98,6 @@ class Environment:
             raise AssertionError(f"{node} does not exist. {error}\n{describe(run)}") from None
         if found != state:
             raise AssertionError(f"{node or 'The run'} is {found}, not {state}.\n{describe(run)}")
-
-
-def _awaiting(fake: Callable[..., Any]) -> Callable[..., Any]:
-    """The engine awaits only the steps that are declared async."""
-
-    def call(*inputs: Any) -> Any:
-        value = fake(*inputs)
-        return loop_thread().run(value, context()) if iscoroutine(value) else value
-
-    return call
 
 
 def describe(run: Run[Any]) -> str:
@@ -130,19 +116,33 @@ class _OpenRegistry(Registry):
     def require(self, step: Step[Any]) -> None:
         self.add(step)
 
+    def require_workflow(self, workflow: Workflow[Any]) -> None:
+        self.add(workflow)
+
 
 class _InlineRun(Run[R]):
     """Nothing happens in the background, so waiting is working, and it never blocks."""
 
-    work: Callable[[], None]
-
     def _wait_for(self, look: Callable[[], A | None], timeout: Duration | None) -> A:
-        self.work()
+        self._work()
         if (found := look()) is None:
-            raise TimeoutError(
-                f"Nothing more is due. Call advance_time() or resume the run.\n{describe(self)}"
-            )
+            raise self._stuck()
         return found
+
+    def _work(self) -> None:
+        assert isinstance(self._flow, _InlineFlow)
+        self._flow.work_until_idle()
+
+    def _idle(self, seconds: float) -> None:
+        seen = list(self.steps(items=False))
+        self._work()
+        if seen == list(self.steps(items=False)):
+            raise self._stuck()
+
+    def _stuck(self) -> TimeoutError:
+        return TimeoutError(
+            f"Nothing more is due. Call advance_time(), or resume or signal the run.\n{describe(self)}"
+        )
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         return self.result(timeout)
@@ -163,12 +163,8 @@ class _InlineFlow(Fanflow):
     def _make_courier(self, board: Board) -> Courier:
         return self._courier
 
-    def _handle(
-        self, run_id: str, result_type: Any = UNKNOWN_TYPE, listed: RunStatus | None = None
-    ) -> Run[Any]:
-        run: _InlineRun[Any] = _InlineRun(self.engine, run_id, result_type, listed)
-        run.work = self.work_until_idle
-        return run
+    def _run_class(self) -> type[Run[Any]]:
+        return _InlineRun
 
 
 @cache

@@ -3,25 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import sqlalchemy
 from pydantic_core import to_json
-from sqlalchemy import URL, Connection, Engine, Insert, Table, bindparam, insert, null, update
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Insert,
+    PoolProxiedConnection,
+    Table,
+    bindparam,
+    insert,
+    null,
+    update,
+)
 
 from fanflow.states import StepState
+from fanflow.store.report import Completions
+from fanflow.store.session import Command, CursorSession, Session
 from fanflow.store.sql import Statement
 from fanflow.store.tables import items
-
-
-@dataclass(slots=True)
-class Write:
-    sql: str
-    parameter_rows: list[list[Any]]
-    table: Table
-    inserts: bool
 
 
 def as_json(value: Any) -> str:
@@ -93,48 +97,41 @@ class Dialect(ABC):
         """Held while a connection is in use."""
         return nullcontext()
 
-    def bind(self, statement: Statement, values: Mapping[str, Any]) -> tuple[str, list[Any]]:
+    def session(self, connection: PoolProxiedConnection) -> Session:
+        return CursorSession(connection.cursor())
+
+    def command(self, statement: Statement, rows: Sequence[Mapping[str, Any]]) -> Command:
         compiled = statement.compiled(self.compiler)
-        constants = compiled.constants
-        bound = [constants[name] if name in constants else values[name] for name in compiled.parameters]
-        return compiled.sql, self.adapt(bound)
+        constants, names = compiled.constants, compiled.parameters
+        bound = [[constants[name] if name in constants else row[name] for name in names] for row in rows]
+        return Command(compiled.sql, [self.adapt(values) for values in bound])
 
     def adapt(self, values: list[Any]) -> list[Any]:
         return [as_json(value) if type(value) is list else value for value in values]
 
-    def write(self, statement: Statement, rows: Sequence[Mapping[str, Any]]) -> Write:
-        clause: Any = statement.clause
-        parameter_rows = [self.bind(statement, row)[1] for row in rows]
-        return Write(statement.compiled(self.compiler).sql, parameter_rows, clause.table, clause.is_insert)
+    def insert(self, table: Table, rows: list[dict[str, Any]]) -> Command:
+        return self.command(_insert(table, tuple(rows[0])), rows)
 
-    def insert(self, table: Table, rows: list[dict[str, Any]]) -> Write:
-        return self.write(_insert(table, tuple(rows[0])), rows)
+    def update(self, table: Table, rows: list[dict[str, Any]]) -> Command:
+        return self.command(_update(table, tuple(rows[0])), rows)
 
-    def update(self, table: Table, rows: list[dict[str, Any]]) -> Write:
-        return self.write(_update(table, tuple(rows[0])), rows)
-
-    def add_items(self, node_id: int, first: int, inputs: Sequence[str | None]) -> Write:
+    def add_items(self, node_id: int, first: int, inputs: Sequence[str | None]) -> Command:
         rows = [
             {"node_id": node_id, "position": index, "input": text} for index, text in enumerate(inputs, first)
         ]
         return self.insert(items, rows)
 
-    def complete_items(
-        self, node_id: int, first: int, outputs: Sequence[str | None], times: Sequence[float]
-    ) -> Write:
-        """Item `first + n` gave `outputs[n]`, and ran from `times[n]` to `times[n + 1]`."""
+    def complete_items(self, node_id: int, done: Completions) -> Command:
         rows = [
             {
                 "node": node_id,
-                "index": first + n,
+                "index": index,
                 "output": output,
-                "started_at": times[n],
-                "finished_at": times[n + 1],
+                "started_at": done.epoch + start / 1e9,
+                "finished_at": done.epoch + end / 1e9,
             }
-            for n, output in enumerate(outputs)
+            for index, output, start, end in zip(
+                done.indexes, done.outputs, done.starts, done.ends, strict=True
+            )
         ]
-        return self.write(_COMPLETE_ITEM, rows)
-
-    def send(self, cursor: Any, writes: list[Write]) -> None:
-        for write in writes:
-            cursor.executemany(write.sql, write.parameter_rows)
+        return self.command(_COMPLETE_ITEM, rows)

@@ -1,31 +1,29 @@
-"""PostgreSQL, the tuned path: rows travel as one JSON parameter, and writes as one statement.
+"""PostgreSQL, the tuned path: rows travel as one JSON parameter, and statements in a pipeline.
 
 Bulk updates look their values up in that JSON by key instead of joining it. A join leaves the
 planner a choice, and on a table whose statistics predate the fan-out it chooses a quadratic plan.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Insert, Table, create_engine, event
+from sqlalchemy import Connection, Engine, Insert, PoolProxiedConnection, Table, create_engine
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from fanflow.errors import ConfigurationError
-from fanflow.store.dialects.base import Dialect, Write, as_json
+from fanflow.store.dialects.base import Dialect, as_json
+from fanflow.store.report import Completions
+from fanflow.store.session import Command, Session
 from fanflow.store.sql import Among, DatabaseClock
-from fanflow.store.tables import items
 
 _COMPILER = PGDialect(paramstyle="format")  # type: ignore[no-untyped-call]
 _MIGRATION_LOCK = int.from_bytes(b"fanflow")
-_MOST_FUSED = 12
 # Every statement of the store has one good plan, through an index, whatever the statistics say.
-_PLANNING = (
-    "SET LOCAL enable_seqscan = off; SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan"
-)
+_PLANNING = {"enable_seqscan": "off", "jit": "off", "plan_cache_mode": "force_generic_plan"}
 
 _ADD_ITEMS = """INSERT INTO fanflow_items (node_id, position, input)
 SELECT %s::bigint, %s::integer + number - 1, input
@@ -34,9 +32,16 @@ FROM json_array_elements_text(%s::json) WITH ORDINALITY AS added (input, number)
 _COMPLETE_ITEMS = """UPDATE fanflow_items SET
 state = 'completed', attempts = attempts + 1, error = NULL, error_kind = NULL, error_type = NULL,
 traceback = NULL, (output, started_at, finished_at) = (
-  SELECT outputs ->> n, (times -> n)::float8, (times -> n + 1)::float8
-  FROM (SELECT %s::jsonb AS outputs, %s::jsonb AS times, position - %s::integer AS n) AS done)
-WHERE node_id = %s AND position >= %s AND position < %s"""
+  SELECT outputs ->> n, epoch + starts[n + 1] / 1e9::float8, epoch + ends[n + 1] / 1e9::float8
+  FROM (SELECT %s::jsonb AS outputs, %s::float8 AS epoch, %s::bigint[] AS starts, %s::bigint[] AS ends,
+    {offset} AS n) AS done)
+WHERE node_id = %s AND {which}"""
+_COMPLETE_RANGE = _COMPLETE_ITEMS.format(
+    offset="position - %s::integer", which="position >= %s AND position < %s"
+)
+_COMPLETE_SOME = _COMPLETE_ITEMS.format(
+    offset="(%s::jsonb -> position::text)::integer", which="position = ANY(%s::integer[])"
+)
 
 
 @compiles(DatabaseClock, "postgresql")
@@ -74,43 +79,47 @@ def _update(table: Table, names: tuple[str, ...]) -> str:
     )
 
 
-@lru_cache(maxsize=256)
-def _fused(statements: tuple[str, ...]) -> str:
-    *earlier, last = statements
-    if not earlier:
-        return last
-    return "WITH " + ", ".join(f"write{n} AS ({sql})" for n, sql in enumerate(earlier)) + f" {last}"
+def _array(numbers: Sequence[int]) -> str:
+    return f"{{{as_json(numbers)[1:-1]}}}"
 
 
-def _configure(connection: Any, record: object) -> None:
-    # A pooler makes up the process id that it announces, and may not keep prepared statements.
-    (process_id,) = connection.execute("SELECT pg_backend_pid()", prepare=False).fetchone()
-    connection.prepare_threshold = 1 if process_id == connection.info.backend_pid else None
+def _set_locally(settings: Mapping[str, object]) -> str:
+    return "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
 
 
 class PostgreSQL(Dialect):
     compiler = _COMPILER
-    begin_reading = (f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_PLANNING}",)
+    begin_reading = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", _set_locally(_PLANNING))
 
     def create_engine(self, options: Mapping[str, Any]) -> Engine:
-        defaults = {} if "connect_timeout" in self.url.query else {"connect_args": {"connect_timeout": 5}}
+        # The pipeline prepares statements itself, where it is safe to.
+        arguments: dict[str, Any] = {"prepare_threshold": None, "client_encoding": "utf8"}
+        if "connect_timeout" not in self.url.query:
+            arguments["connect_timeout"] = 5
+        options = {**options, "connect_args": arguments | options.get("connect_args", {})}
         url = self.url.set(drivername="postgresql+psycopg")
         try:
-            engine = create_engine(url, **{**defaults, **options, "isolation_level": "AUTOCOMMIT"})
+            engine = create_engine(url, **{**options, "isolation_level": "AUTOCOMMIT"})
         except ImportError as error:
             raise ConfigurationError(
                 "PostgreSQL needs the psycopg driver. Install fanflow with its `postgres` extra."
             ) from error
-        event.listen(engine, "connect", _configure)
         return engine
+
+    def session(self, connection: PoolProxiedConnection) -> Session:
+        if "pipeline" not in connection.info:
+            from fanflow.store.dialects.pipeline import Pipeline
+
+            connection.info["pipeline"] = Pipeline(connection.dbapi_connection)
+        session: Session = connection.info["pipeline"]
+        return session
 
     def begin_writing(self, idle_limit: float, lock_limit: float | None) -> Sequence[str]:
         # The idle limit frees the locks of a process that was frozen in mid-transaction.
-        return (
-            f"BEGIN ISOLATION LEVEL READ COMMITTED; {_PLANNING}; "
-            f"SET LOCAL idle_in_transaction_session_timeout = {int(idle_limit * 1000)}"
-            + ("" if lock_limit is None else f"; SET LOCAL lock_timeout = {int(lock_limit * 1000)}"),
-        )
+        limits = {"idle_in_transaction_session_timeout": int(idle_limit * 1000)}
+        if lock_limit is not None:
+            limits["lock_timeout"] = int(lock_limit * 1000)
+        return "BEGIN ISOLATION LEVEL READ COMMITTED", _set_locally(_PLANNING | limits)
 
     def lock_schema(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN ISOLATION LEVEL READ COMMITTED")
@@ -126,36 +135,24 @@ class PostgreSQL(Dialect):
         return getattr(error, "sqlstate", None) == "42P01"
 
     def adapt(self, values: list[Any]) -> list[Any]:
-        # All as untyped text: psycopg prepares a statement anew for each mix of parameter types.
+        # All as text, whose type the server infers, so that a statement is prepared only once.
         return [None if value is None else str(value) for value in super().adapt(values)]
 
-    def insert(self, table: Table, rows: list[dict[str, Any]]) -> Write:
-        return Write(_insert(table, tuple(rows[0])), [[as_json(rows)]], table, inserts=True)
+    def insert(self, table: Table, rows: list[dict[str, Any]]) -> Command:
+        return Command(_insert(table, tuple(rows[0])), [[as_json(rows)]])
 
-    def update(self, table: Table, rows: list[dict[str, Any]]) -> Write:
+    def update(self, table: Table, rows: list[dict[str, Any]]) -> Command:
         by_id = {row["id"]: row for row in rows}
-        parameters = [as_json(by_id), as_json(list(by_id))]
-        return Write(_update(table, tuple(rows[0])), [parameters], table, inserts=False)
+        return Command(_update(table, tuple(rows[0])), [[as_json(by_id), as_json(list(by_id))]])
 
-    def add_items(self, node_id: int, first: int, inputs: Sequence[str | None]) -> Write:
-        return Write(_ADD_ITEMS, [self.adapt([node_id, first, as_json(inputs)])], items, inserts=True)
+    def add_items(self, node_id: int, first: int, inputs: Sequence[str | None]) -> Command:
+        return Command(_ADD_ITEMS, [self.adapt([node_id, first, as_json(inputs)])])
 
-    def complete_items(
-        self, node_id: int, first: int, outputs: Sequence[str | None], times: Sequence[float]
-    ) -> Write:
-        parameters = [as_json(outputs), as_json(times), first, node_id, first, first + len(outputs)]
-        return Write(_COMPLETE_ITEMS, [self.adapt(parameters)], items, inserts=False)
-
-    def send(self, cursor: Any, writes: list[Write]) -> None:
-        groups: list[list[Write]] = [[]]
-        for write in writes:
-            # The parts of one statement cannot see each other, so none may change another's rows.
-            clashes = any(
-                other.table is write.table and not (write.inserts and other.inserts) for other in groups[-1]
+    def complete_items(self, node_id: int, done: Completions) -> Command:
+        values = [as_json(done.outputs), done.epoch, _array(done.starts), _array(done.ends)]
+        if isinstance(indexes := done.indexes, range):
+            return Command(
+                _COMPLETE_RANGE, [self.adapt([*values, indexes.start, node_id, indexes.start, indexes.stop])]
             )
-            if clashes or len(groups[-1]) == _MOST_FUSED:
-                groups.append([])
-            groups[-1].append(write)
-        for group in groups:
-            parameters = [value for write in group for value in write.parameter_rows[0]]
-            cursor.execute(_fused(tuple(write.sql for write in group)), parameters)
+        offsets = as_json({index: offset for offset, index in enumerate(indexes)})
+        return Command(_COMPLETE_SOME, [self.adapt([*values, offsets, node_id, _array(indexes)])])

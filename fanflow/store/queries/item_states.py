@@ -7,26 +7,31 @@ from collections.abc import Sequence
 
 from fanflow.reports import Progress
 from fanflow.states import RunState, StepState
-from fanflow.store.ranges import Ranges, only
+from fanflow.store.ranges import Ranges
 from fanflow.store.rows import Lease, Node
 
 
 class ItemStates:
     def __init__(self, run_state: str, node: Node, leases: Sequence[Lease]) -> None:
         self.node = node
-        self.running_since = {lease.start: lease.started_at for lease in leases}
-        reserved = [range(lease.start + 1, lease.stop) for lease in leases]
+        self.running_since = {
+            index: lease.started_at for lease in leases for index in lease.running.indexes()
+        }
+        running = Ranges.of(self.running_since)
+        reserved = Ranges.of(index for lease in leases for index in lease.held.indexes()) - running
         if node.free_places is None:
-            ready = node.startable.plus(*reserved).below(node.stop_index)
+            ready = (node.startable | reserved).below(node.stop_index)
         else:
             ready = node.startable.lowest(node.free_places)
         self.derived: dict[StepState, Ranges] = {}
-        """Where the items stored as pending really are."""
+        """Where the items stored as pending really are, but for those at gates, which are pending."""
         if not node.finished:
             self.derived = {
-                StepState.RUNNING: Ranges().plus(*map(only, self.running_since)),
-                StepState.PAUSED if run_state == RunState.PAUSED else StepState.AVAILABLE: ready,
-                StepState.PENDING: node.unclaimed.plus(*node.suspects, *reserved).minus(ready),
+                StepState.RUNNING: running,
+                StepState.PAUSED
+                if run_state == RunState.PAUSED and not node.spec.at_end
+                else StepState.AVAILABLE: ready,
+                StepState.PENDING: (node.unclaimed | node.suspects | reserved) - ready,
             }
 
     def of(self, index: int, stored: str) -> StepState:
@@ -42,4 +47,6 @@ class ItemStates:
             counts[StepState.CANCELLED] = total - node.completed - node.discarded
         else:
             counts[StepState.RETRYING] = node.retrying
+            counts[StepState.RUNNING] += node.delegated
+            counts[StepState.PENDING] += node.gated
         return Progress(total=total, completed=node.completed, discarded=node.discarded, **counts)

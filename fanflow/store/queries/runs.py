@@ -8,10 +8,14 @@ from typing import Any
 from pydantic_core import from_json
 from sqlalchemy import Integer, bindparam, exists, select
 
+from fanflow.errors import InvalidState
 from fanflow.reports import RunStatus
 from fanflow.states import ErrorKind, RunState
 from fanflow.store.change import THE_RUN, no_such_run
-from fanflow.store.sql import Statement
+from fanflow.store.mapping import NODE
+from fanflow.store.queries import nodes as node_queries
+from fanflow.store.rows import Node, Phase
+from fanflow.store.sql import NOW, Statement
 from fanflow.store.tables import nodes, runs, tags
 from fanflow.store.transaction import Transaction
 
@@ -19,15 +23,18 @@ _MOST_WAITS_SHOWN = 20
 _STATUS_COLUMNS = select(
     *runs.c[
         "id", "workflow", "state", "key", "tags", "failed_node", "error", "error_kind",
-        "created_at", "finished_at", "deadline_at",
+        "created_at", "finished_at", "deadline_at", "parent_run", "unfinished_endings",
     ]
 )  # fmt: skip
 _STATUS = Statement(_STATUS_COLUMNS.where(THE_RUN))
 _UNATTENDED = Statement(
-    select(*nodes.c["name", "step", "version", "queue"])
-    .where(nodes.c.run_id == bindparam("run"), nodes.c.woken_at.is_not(None), nodes.c.leases == 0)
+    select(NOW, *NODE.columns)
+    .where(nodes.c.run_id == bindparam("run"), nodes.c.phase == Phase.OPEN.value, nodes.c.leases == 0)
     .order_by(nodes.c.position)
     .limit(_MOST_WAITS_SHOWN)
+)
+_CHILD = Statement(
+    _STATUS_COLUMNS.where(runs.c.parent_node == bindparam("node"), runs.c.parent_index == bindparam("index"))
 )
 
 
@@ -42,7 +49,7 @@ def as_error_kind(kind: str | None) -> ErrorKind | None:
 def status(tx: Transaction, run_id: str, *, explain: bool = False) -> RunStatus:
     for row in tx.read(_STATUS, run=run_id):
         unattended = tx.read(_UNATTENDED, run=run_id) if explain and row[2] == RunState.RUNNING else []
-        return _status(row, tuple(_describe_wait(*node) for node in unattended))
+        return _status(row, tuple(_describe_wait(now, NODE.load(node)) for now, *node in unattended))
     raise no_such_run(tx, run_id)
 
 
@@ -80,13 +87,56 @@ def _listing(by_workflow: bool, tag_count: int) -> Statement:
     return Statement(query.order_by(runs.c.id.desc()).limit(bindparam("most", type_=Integer())))
 
 
-def _describe_wait(name: str, step: str, version: int, queue: str) -> str:
-    where = f"queue {queue!r}" if queue else "the default queue"
-    return f"{name} waits for a worker that has step {step!r} at version {version} and serves {where}"
+def child(tx: Transaction, run_id: str, name: str) -> RunStatus:
+    states, index = node_queries.find(tx, run_id, name)
+    node = states.node
+    if node.spec.kind != "child" or (node.spec.fan_out and index is None):
+        raise InvalidState(
+            f"{name} is not one child run. Name a workflow's do() node, or an item of its fan-out."
+        )
+    for row in tx.read(_CHILD, node=node.id, index=index or 0):
+        return _status(row)
+    raise InvalidState(f"{name} of run {run_id} has no child run yet. Ask once it is running.")
+
+
+def _describe_wait(now: float, node: Node) -> str:
+    if node.is_wait:
+        left = "" if node.retry_at is None else f" for {max(node.retry_at - now, 0):.0f} s more"
+        return (
+            f"{node.name} waits for the signal {node.step!r}{left}"
+            if node.spec.kind == "wait"
+            else f"{node.name} sleeps{left}"
+        )
+    reasons = []
+    if node.woken_at is not None:
+        what = f"step {node.step!r} at version {node.version}" if node.version else f"workflow {node.step!r}"
+        where = f"queue {node.queue!r}" if node.queue else "the default queue"
+        reasons.append(f"a worker that has {what} and serves {where}")
+    if node.retry_at is not None and node.retry_at > now:
+        reasons.append(f"the backoff of {node.retrying:,} of its items, for {node.retry_at - now:.0f} s more")
+    if node.gated:
+        reasons.append(f"a limit, which holds {node.gated:,} of its items")
+    if node.delegated:
+        reasons.append(f"{node.delegated:,} of its child runs")
+    return f"{node.name} waits for {' and for '.join(reasons or ['a worker to collect its outputs'])}"
 
 
 def _status(row: Sequence[Any], waiting_for: tuple[str, ...] = ()) -> RunStatus:
-    run_id, workflow, state, key, tag_list, failed_node, error, kind, created, finished, deadline = row
+    (
+        run_id,
+        workflow,
+        state,
+        key,
+        tag_list,
+        failed_node,
+        error,
+        kind,
+        created,
+        finished,
+        deadline,
+        parent,
+        endings,
+    ) = row
     return RunStatus(
         id=run_id,
         workflow=workflow,
@@ -99,5 +149,7 @@ def _status(row: Sequence[Any], waiting_for: tuple[str, ...] = ()) -> RunStatus:
         created_at=datetime.fromtimestamp(created, UTC),
         finished_at=as_datetime(finished),
         deadline_at=as_datetime(deadline),
+        parent_run=parent,
+        ending=endings > 0,
         waiting_for=waiting_for,
     )

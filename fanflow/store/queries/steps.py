@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import ColumnElement, Integer, bindparam, select
+from sqlalchemy import ColumnElement, Integer, bindparam, func, select
 
-from fanflow.reports import Progress, StepStatus
-from fanflow.states import StepState
+from fanflow.reports import FailureGroup, Progress, StepStatus
+from fanflow.states import ErrorKind, StepState
 from fanflow.store.queries import nodes as node_queries
 from fanflow.store.queries.item_states import ItemStates
 from fanflow.store.queries.runs import as_datetime, as_error_kind
+from fanflow.store.ranges import NOTHING
 from fanflow.store.rows import Phase
 from fanflow.store.sql import Statement, among
 from fanflow.store.tables import items
@@ -35,19 +36,31 @@ _FIRST_ITEMS = Statement(_ITEMS.where(among(items.c.node_id, "ids"), items.c.pos
 _ANY = _page()
 _BELOW = _page(items.c.position < bindparam("stop"))
 _FAILED = _page(items.c.error_kind.is_not(None), items.c.state == bindparam("state"))
+_IN_STATE = _page(items.c.state == bindparam("state"))
 _STORED_AS = {
-    StepState.COMPLETED: _page(items.c.state == bindparam("state")),
+    StepState.COMPLETED: _IN_STATE,
+    StepState.RUNNING: _IN_STATE,
     StepState.DISCARDED: _FAILED,
     StepState.RETRYING: _FAILED,
+    StepState.PENDING: _page(items.c.gate.is_not(None)),
     StepState.CANCELLED: _page(items.c.state != "completed", items.c.state != "discarded"),
 }
+_FAILURES = Statement(
+    select(*items.c["error_kind", "error_type", "error"], func.count(), func.min(items.c.position))
+    .where(
+        items.c.node_id == bindparam("node"), items.c.error_kind.is_not(None), items.c.state == "discarded"
+    )
+    .group_by(*items.c["error_kind", "error_type", "error"])
+    .order_by(func.count().desc(), func.min(items.c.position))
+    .limit(bindparam("most", type_=Integer()))
+)
 
 
 def of_nodes(tx: Transaction, run_id: str, name: str | None = None) -> list[StepStatus]:
     """All of a run's nodes, or the one that `name` is or belongs to."""
     tx.begin()
     graph = node_queries.all_nodes(tx, run_id) if name is None else [node_queries.find(tx, run_id, name)[0]]
-    plain = [states.node.id for states in graph if not states.node.fan_out]
+    plain = [states.node.id for states in graph if not states.node.spec.fan_out]
     only_items = {row[0]: row for row in tx.read(_FIRST_ITEMS, ids=plain)}
     return [_of_node(states, only_items.get(states.node.id)) for states in graph]
 
@@ -60,19 +73,23 @@ def of_items(
     states, _ = node_queries.find(tx, run_id, name)
     page = {"node": states.node.id, "first": first, "most": most}
     if state is None:
-        rows = tx.read(_ANY, **page)
-    elif state in states.derived:
-        spans = states.derived[state].starting_at(first).lowest(most)
-        rows = [
-            row
-            for span in spans
-            for row in tx.read(_BELOW, **page | {"first": span.start, "stop": span.stop})
-        ]
-    elif state in _STORED_AS and getattr(states.progress(), state):
-        rows = tx.read(_STORED_AS[state], state=state.value, **page)
-    else:
-        rows = []
-    return [_of_item(states, row) for row in rows]
+        return [_of_item(states, row) for row in tx.read(_ANY, **page)]
+    derived = states.derived.get(state, NOTHING)
+    spans = derived.starting_at(first).lowest(most)
+    answers = [tx.later(_BELOW, **page | {"first": span.start, "stop": span.stop}) for span in spans]
+    if getattr(states.progress(), state) > len(derived):
+        answers.append(tx.later(_STORED_AS[state], state=state.value, **page))
+    tx.flush()
+    rows = sorted((row for answer in answers for row in answer.rows), key=lambda row: row[1])
+    return [_of_item(states, row) for row in rows[:most]]
+
+
+def failures(tx: Transaction, run_id: str, name: str, most: int) -> list[FailureGroup]:
+    node = node_queries.find(tx, run_id, name)[0].node
+    return [
+        FailureGroup(error, ErrorKind(kind), error_type, count, node.item_name(index))
+        for kind, error_type, error, count, index in tx.read(_FAILURES, node=node.id, most=most)
+    ]
 
 
 def progress(tx: Transaction, run_id: str, name: str) -> Progress:
@@ -81,20 +98,29 @@ def progress(tx: Transaction, run_id: str, name: str) -> Progress:
 
 def _of_node(states: ItemStates, only_item: Sequence[Any] | None) -> StepStatus:
     node = states.node
+    shape: dict[str, Any] = {
+        "successors": tuple(node.spec.successors),
+        "queue": node.queue or None,
+        "max_parallel": node.max_parallel,
+        "tolerates": node.spec.tolerates,
+        "at_end": bool(node.spec.at_end),
+    }
     if only_item is not None:
-        status = _of_item(states, only_item)
-        return replace(status, finished_at=as_datetime(node.finished_at))
+        return replace(_of_item(states, only_item), finished_at=as_datetime(node.finished_at), **shape)
     discarded = node.phase == Phase.DISCARDED
     return StepStatus(
         node=node.name,
         step=node.step,
         version=node.version,
+        kind=node.spec.kind,
         state=StepState(node.phase) if node.finished else StepState.PENDING,
         error=node.error if discarded else None,
         error_kind=as_error_kind(node.error_kind) if discarded else None,
-        items=states.progress() if node.fan_out else None,
+        items=states.progress() if node.spec.fan_out else None,
         started_at=as_datetime(node.started_at),
         finished_at=as_datetime(node.finished_at),
+        retry_at=as_datetime(node.retry_at if node.is_wait and not node.finished else None),
+        **shape,
     )
 
 
@@ -105,14 +131,15 @@ def _of_item(states: ItemStates, row: Sequence[Any]) -> StepStatus:
         node=node.item_name(index),
         step=node.step,
         version=node.version,
+        kind=node.spec.kind,
         state=state,
         attempts=attempts + (state is StepState.RUNNING),
         error=error,
         error_kind=as_error_kind(kind),
         error_type=error_type,
         traceback=traceback,
-        fan_out=node.name if node.fan_out else None,
-        item_index=index if node.fan_out else None,
+        fan_out=node.name if node.spec.fan_out else None,
+        item_index=index if node.spec.fan_out else None,
         started_at=as_datetime(states.running_since.get(index, started_at)),
         finished_at=as_datetime(node.finished_at if state is StepState.CANCELLED else finished_at),
         retry_at=as_datetime(retry_at if state is StepState.RETRYING else None),

@@ -3,23 +3,23 @@
 from typing import NamedTuple
 
 from pydantic_core import from_json
-from sqlalchemy import bindparam, select
+from sqlalchemy import select
 
 from fanflow.errors import InvalidState, RunNotCompleted
 from fanflow.graph.references import Reference, nodes_in, resolve
 from fanflow.states import RunState, StepState
-from fanflow.store.change import THE_RUN, no_such_run, read_outputs
+from fanflow.store import payloads
+from fanflow.store.change import THE_RUN, no_such_run
 from fanflow.store.dialects.base import THE_ITEM
 from fanflow.store.queries import nodes as node_queries
 from fanflow.store.queries import runs as run_queries
-from fanflow.store.rows import Node, Phase
+from fanflow.store.rows import Node, Phase, node_id_of
 from fanflow.store.sql import Statement
-from fanflow.store.tables import items, nodes, runs
+from fanflow.store.tables import items, runs
 from fanflow.store.transaction import Transaction
 
-_RESULT = Statement(select(*runs.c["state", "result", "error"]).where(THE_RUN))
+_RESULT = Statement(select(*runs.c["state", "result", "error", "failed_node"]).where(THE_RUN))
 _RUN_INPUT = Statement(select(*runs.c["workflow", "input"]).where(THE_RUN))
-_NODE_INPUTS = Statement(select(*nodes.c["source", "inputs"]).where(nodes.c.id == bindparam("node")))
 _ITEM = Statement(select(*items.c["state", "input", "output", "error"]).where(THE_ITEM))
 
 
@@ -36,9 +36,14 @@ class NodeValue(NamedTuple):
 
 def result(tx: Transaction, run_id: str) -> Result | None:
     """None while the run is unfinished."""
-    for state, stored_reference, error in tx.read(_RESULT, run=run_id):
+    for state, stored_reference, error, failed_node in tx.read(_RESULT, run=run_id):
         if state == RunState.FAILED:
-            raise RunNotCompleted(f"Run {run_id} failed, because {error}\nMend the cause and retry the run.")
+            failure = RunNotCompleted(
+                f"Run {run_id} failed, because {error}\nMend the cause and retry the run."
+            )
+            for stored, _, details, _ in tx.read(_ITEM, node=node_id_of(run_id, failed_node), index=0):
+                failure.partial = from_json(details) if details and stored == StepState.DISCARDED else None
+            raise failure
         if state == RunState.CANCELLED:
             raise RunNotCompleted(f"Run {run_id} was cancelled, so it has no result.")
         if state != RunState.COMPLETED:
@@ -54,8 +59,9 @@ def output(tx: Transaction, run_id: str, name: str) -> NodeValue:
     node = states.node
     state, error = (node.phase if node.finished else "unfinished"), node.error
     if index is None and node.phase == Phase.COMPLETED:
-        return NodeValue(read_outputs(tx, run_id, [name])[name], node, None)
-    if index is not None:
+        text = payloads.Outputs(tx, run_id).read([name]).get(name)
+        return NodeValue(text or payloads.collect(tx, node, 0, node.collected_count), node, None)
+    if index is not None and node.total is not None:
         for stored, _, text, error in tx.read(_ITEM, node=node.id, index=index):  # noqa: B007
             if (state := states.of(index, stored)) is StepState.COMPLETED:
                 return NodeValue(text, node, index)
@@ -83,14 +89,15 @@ def node_input(tx: Transaction, run_id: str, name: str) -> NodeValue:
         )
     if index is not None:
         return NodeValue(tx.read(_ITEM, node=node.id, index=index)[0][1], node, index)
-    ((source, inputs),) = tx.read(_NODE_INPUTS, node=node.id)
-    references = [from_json(source)] if source else from_json(inputs)
+    references = [payloads.source_of(tx, node)] if node.spec.fan_out else payloads.inputs_of(tx, node)
+    if references and references[0].get("stream"):
+        return NodeValue(output(tx, run_id, references[0]["node"]).text, node, None)
     return NodeValue(_resolve(tx, run_id, references[0]) if references else "null", node, None)
 
 
 def _resolve(tx: Transaction, run_id: str, reference: Reference) -> str:
     names = set(nodes_in(reference))
-    outputs = read_outputs(tx, run_id, names)
+    outputs = payloads.Outputs(tx, run_id).read(names)
     if len(outputs) < len(names):  # Purged since its state was read.
         raise no_such_run(tx, run_id)
     return resolve(reference, outputs)

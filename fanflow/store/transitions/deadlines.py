@@ -1,33 +1,25 @@
 """Failing a run whose deadline has passed."""
 
-from sqlalchemy import bindparam, null, update
+from sqlalchemy import null, update
 
 from fanflow.states import ErrorKind, EventType, RunState, StepState
+from fanflow.store import payloads
 from fanflow.store.change import Change
 from fanflow.store.dialects.base import parameters_for
-from fanflow.store.ranges import Ranges, only
+from fanflow.store.ranges import NOTHING, Ranges
 from fanflow.store.rows import Node, Phase
 from fanflow.store.sql import Statement
 from fanflow.store.tables import items
-from fanflow.store.transaction import Transaction
 from fanflow.store.transitions import leasing, lifecycle
 
 _DISCARD_ITEMS = Statement(
     update(items)
-    .where(
-        items.c.node_id == bindparam("node"),
-        items.c.position >= bindparam("start"),
-        items.c.position < bindparam("stop"),
+    .where(payloads.IN_SPAN)
+    .values(
+        state=StepState.DISCARDED.value, error_kind=ErrorKind.DEADLINE.value, traceback=null(), output=null()
     )
-    .values(state=StepState.DISCARDED.value, error_kind=ErrorKind.DEADLINE.value, traceback=null())
     .values(parameters_for(items, ("error", "error_type", "finished_at")))
 )
-
-
-def enforce_deadline(tx: Transaction, run_id: str) -> None:
-    change = Change.of_run(tx, run_id)
-    enforce(change)
-    change.save()
 
 
 def enforce(change: Change) -> None:
@@ -36,7 +28,7 @@ def enforce(change: Change) -> None:
         return
     error = TimeoutError(f"the run passed its deadline of {run.deadline:g} s; retry() runs what is left")
     text = f"{type(error).__name__}: {error}"
-    caught = [node for node in change.all_nodes() if node.phase == Phase.OPEN]
+    caught = [node for node in change.all_nodes() if node.phase == Phase.OPEN and not node.spec.at_end]
     for node in caught:
         overdue = _take_items_in_play(change, node)
         for span in overdue:
@@ -51,7 +43,7 @@ def enforce(change: Change) -> None:
             )
             change.announce_items(EventType.DISCARDED, node, ((index, None) for index in span), error)
         node.discarded += len(overdue)
-        if overdue and not node.fan_out:
+        if overdue and not node.spec.fan_out:
             node.error, node.error_kind = text, ErrorKind.DEADLINE
             lifecycle.close(change, node, Phase.DISCARDED)
     run.failed_node, run.error_kind = caught[0].name, ErrorKind.DEADLINE
@@ -61,14 +53,15 @@ def enforce(change: Change) -> None:
 
 def _take_items_in_play(change: Change, node: Node) -> Ranges:
     """Remove the available, running and retrying items from the node's sets, and return them."""
-    in_play = [only(lease.start) for lease in change.leases_of(node)]
-    places = node.free_places
-    if change.run.state == RunState.RUNNING and places is not None:
-        in_play += node.startable.lowest(places)
+    overdue = NOTHING
+    for lease in change.leases_of(node):
+        overdue |= lease.running
+    places, running = node.free_places, change.run.state == RunState.RUNNING
+    if running and places is not None:
+        overdue |= node.startable.lowest(places)
     leasing.revoke_all(change, node)
-    if change.run.state == RunState.RUNNING and places is None:
-        in_play += node.startable
-    in_play += leasing.end_backoffs(change, node)
-    overdue = Ranges().plus(*in_play)
-    node.unclaimed, node.suspects = node.unclaimed.minus(overdue), node.suspects.minus(overdue)
+    if running and places is None:
+        overdue |= node.startable
+    overdue |= leasing.end_backoffs(change, node) | leasing.end_delegations(change, node)
+    node.unclaimed, node.suspects = node.unclaimed - overdue, node.suspects - overdue
     return overdue

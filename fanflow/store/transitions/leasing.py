@@ -1,67 +1,94 @@
-"""Moving items between leases, backoff and a node's sets of waiting items."""
+"""Moving items between leases, backoff, child runs and a node's sets of waiting items."""
 
-from sqlalchemy import bindparam, null, select, update
+from sqlalchemy import Integer, bindparam, null, select, update
 
 from fanflow.states import StepState
 from fanflow.store.change import Change
-from fanflow.store.dialects.base import THE_ITEM
-from fanflow.store.ranges import only
+from fanflow.store.ranges import NOTHING, Ranges
 from fanflow.store.rows import Lease, Node
-from fanflow.store.sql import Statement
+from fanflow.store.sql import Statement, among
 from fanflow.store.tables import items
 
-_IN_BACKOFF = (items.c.node_id == bindparam("node")) & items.c.retry_at.is_not(None)
-_FROM_INDEX = items.c.position >= bindparam("first")
-_NOT_IN_BACKOFF = {"state": StepState.PENDING.value, "retry_at": null()}
+OF_NODE = items.c.node_id == bindparam("node")
+THESE_ITEMS = OF_NODE & among(items.c.position, "indexes")
 
-_COUNT_START = Statement(
-    update(items).where(THE_ITEM).values(attempts=items.c.attempts + 1, started_at=bindparam("started"))
+_COUNT_STARTS = Statement(
+    update(items).where(THESE_ITEMS).values(attempts=items.c.attempts + 1, started_at=bindparam("started"))
 )
-_BACKOFFS = select(items.c.position, items.c.retry_at).where(_IN_BACKOFF)
+_BACKOFFS = select(items.c.position, items.c.retry_at).where(OF_NODE, items.c.retry_at.is_not(None))
 _ALL_BACKOFFS = Statement(_BACKOFFS)
-_NEXT_BACKOFFS = Statement(_BACKOFFS.order_by(items.c.retry_at, items.c.position).limit(2))
-_END_BACKOFF = Statement(update(items).where(THE_ITEM).values(_NOT_IN_BACKOFF))
-_END_BACKOFFS = Statement(update(items).where(_IN_BACKOFF, _FROM_INDEX).values(_NOT_IN_BACKOFF))
+_NEXT_BACKOFFS = Statement(
+    _BACKOFFS.order_by(items.c.retry_at, items.c.position).limit(bindparam("most", type_=Integer()))
+)
+_MAKE_PENDING = Statement(
+    update(items).where(THESE_ITEMS).values(state=StepState.PENDING.value, retry_at=null())
+)
+_DELEGATED = Statement(select(items.c.position).where(OF_NODE, items.c.state == StepState.RUNNING.value))
 
 
-def give_back(change: Change, node: Node, lease: Lease, *, suspect: bool = False) -> None:
-    """End a lease. What it still holds waits for another claim."""
-    held = range(lease.start, lease.stop)
-    if held and (suspect or lease.alone):
-        node.suspects = node.suspects.plus(held)
-    elif held:
-        node.unclaimed = node.unclaimed.plus(held)
-    node.leases -= 1
-    del change.leases[lease.id]
+def hold(change: Change, node: Node, lease: Lease, held: Ranges) -> None:
+    """Set what a lease holds. One that holds nothing does not exist."""
+    node.leases += bool(held) - bool(lease.held)
+    node.leased_places -= len(lease.running)
+    lease.held = held
+    node.leased_places += len(lease.running)
+    if held:
+        change.leases[lease.id] = lease
+    else:
+        change.leases.pop(lease.id, None)
 
 
-def count_start(change: Change, lease: Lease) -> None:
-    """Record that the running item of a lease started, though its end will never be."""
-    change.tx.write(_COUNT_START, node=lease.node_id, index=lease.start, started=lease.started_at)
+def give_back(change: Change, node: Node, lease: Lease, returned: Ranges, *, suspect: bool = False) -> None:
+    if suspect or lease.alone:
+        node.suspects |= returned
+    else:
+        node.unclaimed |= returned
+    hold(change, node, lease, lease.held - returned)
+
+
+def count_starts(change: Change, lease: Lease, started: Ranges) -> None:
+    """Record that items started, though their ends never will be."""
+    if started:
+        change.tx.write(
+            _COUNT_STARTS, node=lease.node_id, indexes=list(started.indexes()), started=lease.started_at
+        )
 
 
 def revoke_all(change: Change, node: Node) -> None:
     for lease in change.leases_of(node):
-        count_start(change, lease)
-        give_back(change, node, lease)
+        count_starts(change, lease, lease.running)
+        give_back(change, node, lease, lease.held)
 
 
-def take_due_retry(change: Change, node: Node) -> int:
-    (index, _), *later = change.tx.read(_NEXT_BACKOFFS, node=node.id)
-    change.tx.write(_END_BACKOFF, node=node.id, index=index)
-    node.retrying -= 1
-    node.retry_at = later[0][1] if later else None
-    return int(index)
+def take_due_retries(change: Change, node: Node, most: int) -> Ranges:
+    backoffs = change.tx.read(_NEXT_BACKOFFS, node=node.id, most=most + 1)
+    due = [index for index, retry_at in backoffs[:most] if retry_at <= change.now]
+    change.tx.write(_MAKE_PENDING, node=node.id, indexes=due)
+    node.retrying -= len(due)
+    node.retry_at = next((retry_at for _, retry_at in backoffs[len(due) :]), None)
+    return Ranges.of(due)
 
 
-def end_backoffs(change: Change, node: Node, first: int = 0) -> list[range]:
+def end_backoffs(change: Change, node: Node, first: int = 0) -> Ranges:
     """Items in backoff, from index `first` on, give up their places and become unclaimed."""
     if not node.retrying:
-        return []
+        return NOTHING
     backoffs = change.tx.read(_ALL_BACKOFFS, node=node.id)
-    change.tx.write(_END_BACKOFFS, node=node.id, first=first)
-    ended = [only(index) for index, _ in backoffs if index >= first]
     kept = [retry_at for index, retry_at in backoffs if index < first]
-    node.unclaimed = node.unclaimed.plus(*ended)
     node.retrying, node.retry_at = len(kept), min(kept, default=None)
-    return ended
+    return _make_unclaimed(change, node, [index for index, _ in backoffs if index >= first])
+
+
+def end_delegations(change: Change, node: Node) -> Ranges:
+    """Items that wait for child runs become unclaimed."""
+    if not node.delegated:
+        return NOTHING
+    node.delegated, change.run.owes_children = 0, True
+    return _make_unclaimed(change, node, [index for (index,) in change.tx.read(_DELEGATED, node=node.id)])
+
+
+def _make_unclaimed(change: Change, node: Node, indexes: list[int]) -> Ranges:
+    change.tx.write(_MAKE_PENDING, node=node.id, indexes=indexes)
+    freed = Ranges.of(indexes)
+    node.unclaimed |= freed
+    return freed

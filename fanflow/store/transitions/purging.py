@@ -6,13 +6,13 @@ rest, so a crash half way leaves nothing for a reader to trip over.
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, bindparam, delete, null, select, update
+from sqlalchemy import ColumnElement, bindparam, delete, false, func, null, select, update
 
 from fanflow.states import RunState
 from fanflow.store.change import KNOWN_FORMAT
 from fanflow.store.rows import DELETING
 from fanflow.store.sql import NOW, Statement, among
-from fanflow.store.tables import items, nodes, outputs, runs, tags
+from fanflow.store.tables import items, nodes, outputs, runs, signals, tags
 from fanflow.store.transaction import Transaction
 
 _RUNS_PER_BATCH = 200
@@ -25,6 +25,10 @@ _FINISHED = [state.value for state in RunState if state.final]
 
 def _to_hide(condition: ColumnElement[Any]) -> Statement:
     finished = select(runs.c.id).where(_OURS, among(runs.c.state, "states"), KNOWN_FORMAT, condition)
+    # A child goes after its parent, and nothing goes while it has work to do.
+    finished = finished.where(
+        runs.c.parent_run.is_(None), runs.c.unfinished_endings == 0, ~runs.c.owes_children
+    )
     return Statement(finished.limit(_RUNS_PER_BATCH).with_for_update())
 
 
@@ -34,8 +38,17 @@ _HIDE = Statement(update(runs).where(among(runs.c.id, "ids")).values(state=DELET
 _HIDDEN = Statement(
     select(runs.c.id).where(_OURS, runs.c.state == DELETING).limit(_RUNS_PER_BATCH).with_for_update()
 )
+_CHILDREN = Statement(select(runs.c.id).where(among(runs.c.parent_run, "ids")).limit(_NODES_PER_BATCH))
+_DISOWN = Statement(
+    update(runs)
+    .where(among(runs.c.id, "ids"))
+    .values(parent_run=null(), parent_node=null(), owes_parent=false())
+    .values(due_at=func.coalesce(runs.c.finished_at + runs.c.retention, runs.c.due_at))
+)
 _NODES = Statement(
-    select(nodes.c.id, nodes.c.total).where(among(nodes.c.run_id, "ids")).limit(_NODES_PER_BATCH)
+    select(nodes.c.id, func.coalesce(nodes.c.total, nodes.c.staged))
+    .where(among(nodes.c.run_id, "ids"))
+    .limit(_NODES_PER_BATCH)
 )
 _DELETE_TAIL = Statement(
     delete(items).where(items.c.node_id == bindparam("node"), items.c.position >= bindparam("kept"))
@@ -46,7 +59,8 @@ _DELETE_NODES = [
     for column in (items.c.node_id, outputs.c.node_id, nodes.c.id)
 ]
 _DELETE_RUNS = [
-    Statement(delete(column.table).where(among(column, "ids"))) for column in (tags.c.run_id, runs.c.id)
+    Statement(delete(column.table).where(among(column, "ids")))
+    for column in (tags.c.run_id, signals.c.run_id, runs.c.id)
 ]
 
 
@@ -66,6 +80,9 @@ def delete_hidden(tx: Transaction) -> bool:
     run_ids = [run_id for (run_id,) in tx.read(_HIDDEN)]
     if not run_ids:
         return False
+    if children := [run_id for (run_id,) in tx.read(_CHILDREN, ids=run_ids)]:
+        tx.write(_DISOWN, ids=children)
+        return True
     found = tx.read(_NODES, ids=run_ids)
     room = _ITEMS_PER_BATCH
     whole = []

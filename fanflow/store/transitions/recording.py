@@ -1,125 +1,118 @@
 """Writing down how attempts ended, and what that means for their node."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from math import floor, inf
 
 from sqlalchemy import bindparam, update
 
-from fanflow.states import ErrorKind, EventType, StepState
+from fanflow.states import EventType, StepState
 from fanflow.store.change import Change
 from fanflow.store.dialects.base import THE_ITEM, parameters_for
-from fanflow.store.ranges import only
-from fanflow.store.rows import Lease, Node, Phase, storable
+from fanflow.store.report import Completions, Failure
+from fanflow.store.rows import Node, Phase, storable
 from fanflow.store.sql import Statement
 from fanflow.store.tables import items
-from fanflow.store.transitions import leasing, lifecycle
+from fanflow.store.transitions import gates, leasing, lifecycle
 
 _LONGEST_TRACEBACK = 32_000
 _FAIL_ITEM = Statement(
     update(items)
     .where(THE_ITEM)
-    .values(attempts=items.c.attempts + 1, failures=items.c.failures + bindparam("charge"))
-    .values(parameters_for(items, ("state", "started_at", "finished_at", "retry_at")))
+    .values(
+        attempts=items.c.attempts + bindparam("started"), failures=items.c.failures + bindparam("started")
+    )
+    .values(postponements=items.c.postponements + bindparam("postponed"))
+    .values(parameters_for(items, ("state", "started_at", "finished_at", "retry_at", "output")))
     .values(parameters_for(items, ("error", "error_kind", "error_type", "traceback")))
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Failure:
-    exception: BaseException
-    kind: ErrorKind
-    message: str
-    traceback: str | None = None
-    retry_in: float | None = None
-    """None when the item is to be discarded."""
-
-
-@dataclass(frozen=True, slots=True)
-class Report:
-    """All that has happened to a claim so far. Sending it twice does no harm."""
-
-    sequence: int
-    first: int
-    attempts: Sequence[int]
-    """The attempt that each item of the claim is on."""
-    outputs: Sequence[str]
-    times: Sequence[float]
-    """The start of each item that has started, and then the time of the report."""
-    failure: Failure | None = None
-    """Of the item after the last output."""
-
-
-def record_outputs(change: Change, node: Node, lease: Lease, report: Report) -> None:
-    """Complete the items that the lease still holds and the report has outputs for."""
-    known = lease.start - report.first
-    outputs = report.outputs[known:]
-    done = range(lease.start, lease.start + len(outputs))
-    if not done:
+def record_outputs(change: Change, node: Node, done: Completions) -> None:
+    if not done.indexes:
         return
-    # A plain step's output is kept once, as its node's.
-    kept: Sequence[str | None] = outputs if node.fan_out else [None]
-    change.tx.queue(change.tx.dialect.complete_items(node.id, done.start, kept, report.times[known:]))
-    node.completed += len(done)
-    if node.fan_out and not node.is_action:
-        node.output_size += len(",".join(outputs).encode()) + 1
-    lease.start = done.stop
-    started = range(done.start + 1, report.first + len(report.times) - 1)
-    change.announce_items(EventType.STARTED, node, zip(started, report.attempts[known + 1 :], strict=False))
-    change.announce_items(EventType.COMPLETED, node, zip(done, report.attempts[known:], strict=False))
+    spec = node.spec
+    # A plain node's output is kept once, as the node's.
+    change.tx.run(
+        change.tx.dialect.complete_items(node.id, done if spec.fan_out else replace(done, outputs=[None]))
+    )
+    node.completed += len(done.indexes)
+    if spec.fan_out and not spec.is_action:
+        node.output_size += len(",".join(done.outputs).encode()) + 1
+    change.announce_items(EventType.COMPLETED, node, zip(done.indexes, done.attempts, strict=True))
 
 
-def record_failure(
-    change: Change, node: Node, index: int, attempt: int, failure: Failure, times: Sequence[float]
-) -> None:
-    """Put an item, which no lease holds any more, into backoff or discard it."""
-    error_type = type(failure.exception).__name__
-    error = storable(f"{error_type}: {failure.message}".removesuffix(": "), lifecycle.LONGEST_ERROR)
+def record_failure(change: Change, node: Node, failure: Failure) -> None:
+    """Put an item, which nothing holds any more, into backoff or discard it."""
+    index = failure.index
+    error = storable(f"{failure.type}: {failure.message}".removesuffix(": "), lifecycle.LONGEST_ERROR)
     retry_at = None if failure.retry_in is None else change.now + failure.retry_in
     change.tx.write(
         _FAIL_ITEM,
         node=node.id,
         index=index,
-        charge=1,
-        state=StepState.DISCARDED if retry_at is None else StepState.RETRYING,
-        started_at=times[0],
-        finished_at=times[1] if retry_at is None else None,
+        started=int(not failure.postponed),
+        postponed=int(failure.postponed),
+        state=(StepState.DISCARDED if retry_at is None else StepState.RETRYING).value,
+        started_at=failure.started_at,
+        finished_at=change.now if retry_at is None else None,
         retry_at=retry_at,
+        output=failure.details,
         error=error,
-        error_kind=failure.kind,
-        error_type=error_type,
+        error_kind=failure.kind.value,
+        error_type=failure.type,
         traceback=failure.traceback and storable(failure.traceback, _LONGEST_TRACEBACK),
     )
     if retry_at is None:
-        change.announce_items(EventType.DISCARDED, node, [(index, attempt)], failure.exception)
-        node.discarded += 1
-        if node.stop_index is None or index < node.stop_index:
-            node.stop_index, node.error_kind = index, failure.kind
-            node.error = f"{node.item_name(index)}: {error}" if node.fan_out else error
+        change.announce_items(EventType.DISCARDED, node, [(index, failure.attempt)], failure.exception)
+        _count_discard(change, node, failure, error)
     else:
-        change.announce_items(EventType.RETRYING, node, [(index, attempt)])
+        change.announce_items(EventType.RETRYING, node, [(index, failure.attempt)])
         node.retrying += 1
         node.retry_at = min(retry_at, node.retry_at or retry_at)
-    if node.drains and node.stop_index is not None:
-        leasing.end_backoffs(change, node, first=node.stop_index)
+        if node.stop_index is not None and index > node.stop_index:
+            leasing.end_backoffs(change, node, first=node.stop_index)
+
+
+def record_halt(change: Change, node: Node, index: int) -> None:
+    node.halt_index = min(index, index if node.halt_index is None else node.halt_index)
+    _stop_at(change, node, index)
 
 
 def conclude(change: Change, node: Node) -> None:
     """Discard an open node if what has been recorded calls for it."""
-    if node.phase == Phase.OPEN and node.discarded:
-        drained = not (node.leases or node.retrying or node.startable)
-        if drained or not node.drains:
-            lifecycle.discard(change, node)
-    lifecycle.refuse_if_oversized(change, node)
+    if node.phase == Phase.OPEN and node.error and (node.spec.on_item_failure != "drain" or node.drained):
+        lifecycle.discard(change, node)
+    # `output_size` has a comma or the closing bracket for each item, but not the opening one.
+    lifecycle.refuse_if_oversized(change, node, node.output_size + bool(node.output_size))
 
 
-def record(change: Change, node: Node, lease: Lease, report: Report) -> None:
-    """Apply a lane's last report on its claim, which ends the lease."""
-    record_outputs(change, node, lease, report)
-    failed = only(lease.start) if report.failure else range(0)
-    lease.start += len(failed)
-    leasing.give_back(change, node, lease)
-    if report.failure:
-        attempt = report.attempts[failed.start - report.first]
-        record_failure(change, node, failed.start, attempt, report.failure, report.times[-2:])
-    elif report.outputs and not node.fan_out:
-        lifecycle.complete(change, node, report.outputs[0])
+def _count_discard(change: Change, node: Node, failure: Failure, error: str) -> None:
+    spec = node.spec
+    node.discarded += 1
+    allowed = _allowed_failures(node)
+    fails = node.discarded > allowed
+    if fails and (node.error is None or failure.index < (node.stop_index or 0)):
+        node.error_kind = failure.kind
+        node.error = f"{node.item_name(failure.index)}: {error}" if spec.fan_out else error
+        if spec.tolerates:
+            node.error += f" (more than the {allowed} failed items that it tolerates)"
+    if spec.on_item_failure == "drain" if fails else spec.stops_on_failure:
+        _stop_at(change, node, failure.index)
+
+
+def _allowed_failures(node: Node) -> float:
+    spec = node.spec
+    if not spec.tolerates:
+        return 0
+    # Rounded first, since 0.29 * 100 is just under 29.
+    by_ratio = (
+        inf if spec.max_failure_ratio is None else floor(round(spec.max_failure_ratio * (node.total or 0), 6))
+    )
+    return min(by_ratio, inf if spec.max_failures is None else spec.max_failures)
+
+
+def _stop_at(change: Change, node: Node, index: int) -> None:
+    if node.stop_index is None or index < node.stop_index:
+        node.stop_index = index
+        leasing.end_backoffs(change, node, first=index)
+        gates.dissolve(change, node)

@@ -1,4 +1,4 @@
-"""Leases that are renewed or lost, and wake-ups that are sent again."""
+"""Leases that are renewed or lost, timers that have run out, and wake-ups that are sent again."""
 
 from sqlalchemy import bindparam, select, update
 
@@ -6,12 +6,13 @@ from fanflow.errors import StepLost
 from fanflow.states import ErrorKind, EventType
 from fanflow.store import wakeups
 from fanflow.store.change import Change
-from fanflow.store.dialects.base import THE_ITEM
+from fanflow.store.ranges import Ranges
+from fanflow.store.report import Failure
 from fanflow.store.rows import Lease, Node
 from fanflow.store.sql import NOW, Statement, among
 from fanflow.store.tables import items, leases
 from fanflow.store.transaction import Transaction
-from fanflow.store.transitions import collecting, leasing, recording
+from fanflow.store.transitions import collecting, deadlines, leasing, recording, waits
 
 _RENEWED = NOW + bindparam("seconds")
 _RENEW = Statement(
@@ -20,8 +21,10 @@ _RENEW = Statement(
     .values(expires_at=_RENEWED)
 )
 _LIVE = Statement(select(leases.c.id).where(among(leases.c.id, "ids")))
-_COUNTS = Statement(select(items.c.attempts + 1, items.c.reclaims).where(THE_ITEM))
-_CHARGE = Statement(update(items).where(THE_ITEM).values(reclaims=items.c.reclaims + 1))
+_COUNTS = Statement(
+    select(items.c.position, items.c.attempts + 1, items.c.reclaims).where(leasing.THESE_ITEMS)
+)
+_CHARGE = Statement(update(items).where(leasing.THESE_ITEMS).values(reclaims=items.c.reclaims + 1))
 
 
 def renew_leases(tx: Transaction, ids: list[int], seconds: float) -> None:
@@ -40,45 +43,57 @@ def reclaim(tx: Transaction, node_id: int, lease_id: int, *, abandoned: bool = F
         if abandoned or lease.expires_at <= change.now:
             _lose(change, node, lease)
             recording.conclude(change, node)
+            collecting.collect(change, node)
             wakeups.publish_places(tx.effects, node)
             # Queued lanes may have died with the same worker.
             node.queued_lanes = 0
-            change.save()
+            change.schedule()
 
 
-def attend(tx: Transaction, node_id: int) -> None:
-    """See to a node whose time has come: a backoff has ended, or its chord never called back."""
+def attend_to_node(tx: Transaction, node_id: int) -> None:
+    """Its time has come: a backoff or a wait has ended, a gate is due, or its chord never called back."""
     if change := Change.of_node(tx, node_id):
         node = change.nodes[node_id]
         if node.due_at is not None and node.due_at <= change.now:
+            deadlines.enforce(change)
+            if node.is_wait:
+                waits.time_is_up(change, node)
             collecting.collect(change, node)
-            node.queued_lanes = 0
-            change.save()
+            change.schedule()
+
+
+def attend_to_run(tx: Transaction, run_id: str) -> None:
+    """Enforce its deadline, and ask again for the crossings that it owes."""
+    change = Change.of_run(tx, run_id)
+    deadlines.enforce(change)
+    change.schedule()
 
 
 def resend(tx: Transaction, node_id: int, woken_at: float) -> None:
     """Give up on a node's queued lanes, unless something has woken it since `woken_at`."""
     if (change := Change.of_node(tx, node_id)) and change.nodes[node_id].woken_at == woken_at:
         change.nodes[node_id].queued_lanes = 0
-        change.save()
+        change.schedule()
 
 
 def _lose(change: Change, node: Node, lease: Lease) -> None:
-    index = lease.start
-    ((attempt, reclaims),) = change.tx.read(_COUNTS, node=node.id, index=index)
+    allowed, indexes = node.spec.max_reclaims, list(lease.running.indexes())
+    running = change.tx.read(_COUNTS, node=node.id, indexes=indexes)
     # Only an item that was alone in its process is known to be what died.
-    if node.max_reclaims == 0 or (lease.alone and reclaims >= node.max_reclaims):
+    if allowed == 0 or (lease.alone and running[0][2] >= allowed):
         error = StepLost(
-            f"its worker died or stalled while it ran, more than max_reclaims ({node.max_reclaims}) allows. "
+            f"its worker died or stalled while it ran, more than max_reclaims ({allowed}) allows. "
             f"The last was {lease.holder}; look there for a crash or an out-of-memory kill."
         )
-        lease.start += 1
-        leasing.give_back(change, node, lease, suspect=True)
-        failure = recording.Failure(error, ErrorKind.LOST, str(error))
-        recording.record_failure(change, node, index, attempt, failure, (lease.started_at, change.now))
-        return
-    if lease.alone:
-        change.tx.write(_CHARGE, node=node.id, index=index)
-    leasing.count_start(change, lease)
-    leasing.give_back(change, node, lease, suspect=True)
-    change.announce_items(EventType.RECLAIMED, node, [(index, attempt)])
+        leasing.hold(change, node, lease, lease.held - Ranges.of(indexes))
+        for index, attempt, _ in running:
+            failure = Failure(
+                index, attempt, ErrorKind.LOST, "StepLost", str(error), error, started_at=lease.started_at
+            )
+            recording.record_failure(change, node, failure)
+    else:
+        if lease.alone:
+            change.tx.write(_CHARGE, node=node.id, indexes=indexes)
+        leasing.count_starts(change, lease, lease.running)
+        change.announce_items(EventType.RECLAIMED, node, [(index, attempt) for index, attempt, _ in running])
+    leasing.give_back(change, node, lease, lease.held, suspect=True)

@@ -1,4 +1,6 @@
-"""Reopening what a failure ended."""
+"""Reopening what a failure ended, and running tolerated failures again."""
+
+from collections.abc import Sequence
 
 from sqlalchemy import bindparam, null, select, update
 
@@ -6,27 +8,33 @@ from fanflow.errors import InvalidState
 from fanflow.states import EventType, RunState, StepState
 from fanflow.store import naming
 from fanflow.store.change import Change
-from fanflow.store.ranges import only
+from fanflow.store.ranges import Ranges
 from fanflow.store.rows import Node, Phase
 from fanflow.store.sql import Statement
-from fanflow.store.tables import items
+from fanflow.store.tables import items, runs
 from fanflow.store.transaction import Transaction
-from fanflow.store.transitions import leasing, lifecycle
+from fanflow.store.transitions import gates, leasing, lifecycle, recording
 
-_OF_NODE = items.c.node_id == bindparam("node")
 _DISCARDED = Statement(
     select(items.c.position).where(
-        _OF_NODE, items.c.error_kind.is_not(None), items.c.state == StepState.DISCARDED.value
+        leasing.OF_NODE, items.c.error_kind.is_not(None), items.c.state == StepState.DISCARDED.value
     )
 )
-_RESET_ITEMS = Statement(
+_FRESH = {
+    "state": StepState.PENDING.value,
+    **dict.fromkeys(("attempts", "failures", "reclaims", "postponements"), 0),
+    **dict.fromkeys(
+        ("started_at", "finished_at", "output", "error", "error_kind", "error_type", "traceback"), null()
+    ),
+}
+_RESET_THESE = Statement(update(items).where(leasing.THESE_ITEMS).values(_FRESH))
+_RESET_STARTED = Statement(
     update(items)
-    .where(_OF_NODE, items.c.state != StepState.COMPLETED.value)
-    .where((items.c.attempts > 0) | items.c.error_kind.is_not(None))
-    .values(state=StepState.PENDING.value, attempts=0, failures=0, reclaims=0)
-    .values(
-        dict.fromkeys(("started_at", "finished_at", "error", "error_kind", "error_type", "traceback"), null())
-    )
+    .where(leasing.OF_NODE, items.c.state == StepState.PENDING.value, items.c.started_at.is_not(None))
+    .values(_FRESH)
+)
+_DETACH_CHILDREN = Statement(
+    update(runs).where(runs.c.parent_node == bindparam("node")).values(parent_node=null())
 )
 
 
@@ -34,63 +42,145 @@ def retry(tx: Transaction, run_id: str, name: str | None, limits: tuple[int, int
     """Reopen one node, or all failed ones. `limits` replaces `max_items` and `output_bytes`."""
     change = Change.of_run(tx, run_id)
     run = change.run
-    if run.state == RunState.CANCELLED:
+    target = None if name is None else naming.find(run_id, change.all_nodes(), name)[0]
+    if limits:
+        run.max_items, run.output_bytes = limits
+    if target and target.spec.at_end and target.phase == Phase.DISCARDED:
+        lifecycle.run_ending(change, target)
+    elif run.state == RunState.CANCELLED:
         raise InvalidState(
             f"Run {run_id} was cancelled, which is final. Submit the workflow to run it again."
         )
-    graph = change.all_nodes()
-    target = None if name is None else naming.find(run_id, graph, name)[0]
-    reopened = _what_to_reopen(change, graph, target)
-    if not reopened or (target is not None and target not in reopened):
-        if run.retries:
-            return  # Another caller was first.
+    # A run that has been retried before may have been so by another caller just now.
+    elif not reopen(change, target) and not run.retries:
         raise InvalidState(
             f"Nothing has failed in {name or f'run {run_id}'}, so there is nothing to retry. "
-            f"`fanflow steps {run_id}` shows the state of each step."
+            "For the failures that a try_each tolerated, use rerun_failed."
         )
-    if limits:
-        run.max_items, run.output_bytes = limits
-    if run.finished_at is not None:
-        run.state, run.finished_at = RunState.RUNNING, None
-        run.failed_node = run.error = run.error_kind = None
-        run.start_deadline(change.now)
-    run.retries += 1
-    change.announce(EventType.RETRIED)
-    for node in reopened:
-        _reopen(change, node)
-    run.lacks_result = any(
-        node.in_result and node.finished and node.phase != Phase.COMPLETED for node in graph
-    )
-    for node in reopened:
-        lifecycle.refuse_if_oversized(change, node)
-    lifecycle.release(change, [node for node in reopened if not node.blockers])
-    change.save()
+    change.schedule()
 
 
-def _what_to_reopen(change: Change, graph: list[Node], target: Node | None) -> list[Node]:
+def rerun_failed(tx: Transaction, run_id: str, name: str, indexes: Sequence[int] | None) -> int:
+    """Run a completed `try_each`'s failed items again, and all that follows it. Returns how many."""
+    change = Change.of_run(tx, run_id)
+    run = change.run
+    node, index = naming.find(run_id, change.all_nodes(), name)
+    if not node.spec.tolerates or (node.phase != Phase.COMPLETED and not run.retries):
+        raise InvalidState(f"{name} is not a try_each that has completed. For a failed run, use retry.")
+    if run.state == RunState.CANCELLED or (run.finished_at is None and not run.retries):
+        raise InvalidState(
+            f"Run {run_id} is {run.state}. Failed items can be rerun once it has completed or failed."
+        )
+    if node.phase != Phase.COMPLETED:
+        return 0
+    failed = _discarded(change, node)
+    indexes = indexes if index is None else [index]
+    asked = failed if indexes is None else Ranges.of(indexes)
+    for span in asked - failed:
+        raise InvalidState(f"{node.item_name(span.start)} has not failed, so it cannot be rerun.")
+    if not asked:
+        return 0
+    _reopen_run(change)
+    _rerun(change, node, failed if node.spec.stops_on_failure else asked)
+    # If the run had failed, what that ended must go on too, or it could never end well.
+    _reopen_nodes(change, _what_to_reopen(change, node))
+    change.schedule()
+    return len(asked)
+
+
+def reopen(change: Change, target: Node | None) -> bool:
+    """Returns whether there was anything to reopen."""
+    reopened = _what_to_reopen(change, target)
+    # A fan-out that a failure cut short is the cause of the failure of the step that took its outcomes.
+    failed = {node.name for node in reopened if node.phase == Phase.DISCARDED}
+    cut_short = [
+        node
+        for node in change.all_nodes()
+        if node.spec.stops_on_failure and node.phase == Phase.COMPLETED and node.discarded
+        if failed.intersection(node.spec.successors)
+    ]
+    if not reopened or (target is not None and target not in reopened + cut_short):
+        return False
+    _reopen_run(change)
+    for node in cut_short:
+        _rerun(change, node, _discarded(change, node))
+    _reopen_nodes(change, _what_to_reopen(change, target))
+    return True
+
+
+def _what_to_reopen(change: Change, target: Node | None) -> list[Node]:
     """All that was discarded or cancelled, less the branches of tolerated failures not asked for."""
     reopened = []
     left_cancelled: set[str] = set()
-    for node in graph:
-        left_failed = (
-            node.phase == Phase.DISCARDED
-            and target not in (None, node)
-            and lifecycle.is_tolerated(change, node)
-        )
-        if left_failed or node.name in left_cancelled:
-            left_cancelled.update(node.successor_names)
-        elif node.phase in (Phase.DISCARDED, Phase.CANCELLED):
+    for node in change.all_nodes():
+        passed_over = target is not None and target is not node and node.phase == Phase.DISCARDED
+        if node.name in left_cancelled or (passed_over and lifecycle.is_tolerated(change, node)):
+            left_cancelled.update(node.spec.successors)
+        elif node.phase in (Phase.DISCARDED, Phase.CANCELLED) and not node.spec.at_end:
             reopened.append(node)
     return reopened
 
 
-def _reopen(change: Change, node: Node) -> None:
+def _reopen_run(change: Change) -> None:
+    run = change.run
+    if run.finished_at is not None:
+        run.state, run.finished_at, run.owes_parent = RunState.RUNNING, None, False
+        run.failed_node = run.error = run.error_kind = None
+        run.start_deadline(change.now)
+    run.retries += 1
+    change.announce(EventType.RETRIED)
+
+
+def _reopen_nodes(change: Change, reopened: list[Node]) -> None:
+    for node in reopened:
+        _reopen_node(change, node, _discarded(change, node))
+    ended_badly = (Phase.DISCARDED, Phase.CANCELLED)
+    change.run.lacks_result = any(
+        node.spec.in_result and node.phase in ended_badly for node in change.all_nodes()
+    )
+    for node in reopened:
+        recording.conclude(change, node)
+    lifecycle.release(change, [node for node in reopened if not node.blockers])
+
+
+def _reopen_node(change: Change, node: Node, failed: Ranges) -> None:
     change.run.unfinished_nodes += 1
     node.phase = Phase.WAITING if node.total is None else Phase.OPEN
-    node.error = node.error_kind = node.finished_at = node.stop_index = None
-    node.discarded = node.queued_lanes = 0
+    node.error = node.error_kind = node.finished_at = None
+    node.stop_index, node.queued_lanes = node.halt_index, 0
     if node.total is not None:
         leasing.end_backoffs(change, node)
-        discarded = change.tx.read(_DISCARDED, node=node.id)
-        node.unclaimed = node.unclaimed.plus(*(only(index) for (index,) in discarded))
-        change.tx.write(_RESET_ITEMS, node=node.id)
+        leasing.end_delegations(change, node)
+        gates.dissolve(change, node)
+        change.tx.write(_RESET_STARTED, node=node.id)
+        change.tx.write(_RESET_THESE, node=node.id, indexes=list(failed.indexes()))
+        node.unclaimed |= failed
+        node.discarded -= len(failed)
+
+
+def _rerun(change: Change, fan_out: Node, failed: Ranges) -> None:
+    """Reopen a completed fan-out. What follows it is wiped and left cancelled, to be reopened."""
+    behind = {fan_out.name}
+    for node in change.all_nodes():
+        if node.name not in behind or node.spec.at_end:
+            continue
+        if node.spec.continued:
+            raise InvalidState(f"The run has gone on from the outcomes of {fan_out.name}. Submit it again.")
+        behind.update(node.spec.successors)
+        for successor in change.successors(node):
+            successor.blockers += node.phase == Phase.COMPLETED
+        if node is fan_out:
+            change.outputs.delete(node)
+            _reopen_node(change, node, failed)
+            continue
+        if not node.finished:
+            lifecycle.close(change, node, Phase.CANCELLED)
+        change.tx.write(_DETACH_CHILDREN, node=node.id)
+        lifecycle.reset(change, node)
+        node.phase = Phase.CANCELLED
+
+
+def _discarded(change: Change, node: Node) -> Ranges:
+    return Ranges.of(
+        index for (index,) in (change.tx.read(_DISCARDED, node=node.id) if node.discarded else ())
+    )

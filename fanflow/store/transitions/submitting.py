@@ -4,28 +4,34 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from hashlib import sha256
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, select, update
 
-from fanflow.graph.plan import GRAPH_FORMAT, Plan
+from fanflow.graph.plan import GRAPH_FORMAT, Plan, PlannedNode
 from fanflow.graph.references import nodes_in
 from fanflow.states import EventType, RunState
 from fanflow.store import tables
 from fanflow.store.change import Change
 from fanflow.store.dialects.base import Dialect, as_json, parameters_for
 from fanflow.store.mapping import RUN
-from fanflow.store.rows import Node, RunRow, node_id_of, storable
+from fanflow.store.rows import Node, RunRow, Spec, node_id_of, storable
 from fanflow.store.sql import NOW, Statement
-from fanflow.store.tables import runs
+from fanflow.store.tables import nodes, runs
 from fanflow.store.transaction import Transaction
 from fanflow.store.transitions import lifecycle
 
 _LONGEST_SHOWN_KEY = 1_000
+_LONGEST_LIGHT_INPUTS = 2_000
+_PLANNED = [name for name in Spec.__slots__ if name in PlannedNode.__slots__]
+_SET_RESULT = Statement(
+    update(runs).where(runs.c.id == bindparam("run")).values(result=bindparam("reference"))
+)
+_SET_SPEC = Statement(update(nodes).where(nodes.c.id == bindparam("node")).values(spec=bindparam("text")))
 _CLOCK = Statement(select(NOW))
 _HOLDER_OF_KEY = Statement(select(runs.c.id).where(runs.c.once == bindparam("once")))
 
@@ -40,6 +46,7 @@ class Submission:
     key: str | None = None
     deadline: float | None = None
     tags: tuple[str, ...] = ()
+    trace: str | None = None
 
 
 def new_run_id() -> str:
@@ -52,46 +59,75 @@ def new_run_id() -> str:
 def submit(tx: Transaction, submissions: Sequence[Submission]) -> list[str]:
     """Return each run's id: its own, or that of the run which already has its key."""
     ((now,),) = tx.read(_CLOCK)
-    return [_submit(tx, now, submission) for submission in submissions]
+    return [create(tx, now, submission) for submission in submissions]
 
 
-def _submit(tx: Transaction, now: float, submission: Submission) -> str:
-    plan = submission.plan
+def create(
+    tx: Transaction, now: float, submission: Submission, parent: tuple[RunRow, Node, int] | None = None
+) -> str:
+    """`parent` is the run, node and item that a child is for."""
     run = RunRow(
         id=submission.id,
+        trace=submission.trace,
+        depth=0,
         state=RunState.RUNNING,
-        unfinished_nodes=len(plan.nodes),
         max_items=submission.max_items,
         output_bytes=submission.output_bytes,
-        retention=max([submission.retention, *(node.retention or 0 for node in plan.nodes)]),
+        retention=submission.retention,
         deadline=submission.deadline,
     )
+    if parent:
+        above, node, run.parent_index = parent
+        run.parent_run, run.parent_node, run.depth, run.state = (
+            above.id,
+            node.id,
+            above.depth + 1,
+            above.state,
+        )
     run.start_deadline(now)
+    fixed = _fixed_columns(tx, now, submission)
+    if submission.key is not None and (holder := _take_key(tx, RUN.dump(run, RUN.names) | fixed)) != run.id:
+        return holder
     change = Change.of_new_run(tx, now, run)
-    change.runs.fixed[run.id] = fixed = _fixed_columns(tx, now, submission)
-    if submission.key is not None:
-        holder = _take_key(tx, RUN.dump(run, RUN.names) | fixed)
-        if holder != run.id:
-            return holder
+    if submission.key is None:
+        change.runs.fixed[run.id] = fixed
+    else:
         change.runs.mark_stored(run)
     if submission.tags:
         tx.insert(tables.tags, [{"run_id": run.id, "tag": tag} for tag in submission.tags])
     change.announce(EventType.SUBMITTED)
-    _add_nodes(change, plan)
+    added = _add_nodes(change, submission.plan)
     lifecycle.end_if_done(change)
-    lifecycle.release(change, [node for node in change.nodes.values() if not node.blockers])
-    change.save()
+    lifecycle.release(change, [node for node in added if not node.blockers])
+    change.schedule()
     return run.id
+
+
+def extend(change: Change, node: Node, plan: Plan) -> list[Node]:
+    """Add the nodes that a step continues its run with. The result is now theirs."""
+    followers = [planned.name for planned in plan.nodes if node.name in planned.dependencies]
+    node.spec = replace(node.spec, successors=[*node.spec.successors, *followers], continued=True)
+    change.tx.write(_SET_SPEC, node=node.id, text=str(node.spec))
+    change.tx.write(_SET_RESULT, run=change.run.id, reference=as_json(plan.result))
+    return _add_nodes(change, plan)
+
+
+def holder_of_key(tx: Transaction, submission: Submission) -> str | None:
+    return next((holder for (holder,) in tx.read(_HOLDER_OF_KEY, once=_once(tx, submission))), None)
+
+
+def _once(tx: Transaction, submission: Submission) -> str:
+    scoped_key = f"{tx.namespace}\n{submission.plan.workflow}\n{submission.key}"
+    return sha256(scoped_key.encode(errors="surrogatepass")).hexdigest()
 
 
 def _fixed_columns(tx: Transaction, now: float, submission: Submission) -> dict[str, Any]:
     plan, key = submission.plan, submission.key
-    scoped_key = f"{tx.namespace}\n{plan.workflow}\n{key}".encode(errors="surrogatepass")
     return {
         "namespace": tx.namespace,
         "workflow": plan.workflow,
         "graph_format": GRAPH_FORMAT,
-        "once": None if key is None else sha256(scoped_key).hexdigest(),
+        "once": None if key is None else _once(tx, submission),
         "key": None if key is None else storable(key, _LONGEST_SHOWN_KEY),
         "tags": as_json(submission.tags),
         "input": plan.input,
@@ -114,36 +150,36 @@ def _take_key(tx: Transaction, row: dict[str, Any]) -> str:
     return str(row["id"])
 
 
-def _add_nodes(change: Change, plan: Plan) -> None:
+def _add_nodes(change: Change, plan: Plan) -> list[Node]:
+    run, added = change.run, []
     successors = defaultdict(list)
     for planned in plan.nodes:
         for name in planned.dependencies:
             successors[name].append(planned.name)
     in_result = set() if plan.result is None else set(nodes_in(plan.result))
-    for position, planned in enumerate(plan.nodes):
-        node_id = node_id_of(change.run.id, planned.name)
-        change.nodes[node_id] = Node(
-            id=node_id,
-            position=position,
+    for planned in plan.nodes:
+        options = {name: getattr(planned, name) for name in _PLANNED}
+        source = as_json(planned.inputs[0]) if planned.fan_out else None
+        inputs = as_json(planned.inputs[planned.fan_out :])
+        node = Node(
+            id=node_id_of(run.id, planned.name),
+            position=run.node_count,
             name=planned.name,
             step=planned.step,
             version=planned.version,
             queue=planned.queue or "",
-            priority=planned.priority,
-            timeout=planned.timeout,
-            max_reclaims=planned.max_reclaims,
-            is_action=planned.is_action,
-            fan_out=planned.fan_out,
-            max_parallel=planned.max_parallel,
-            drains=planned.on_item_failure == "drain",
-            cancels_branch=planned.on_dep_failure == "cancel_branch",
-            in_result=planned.name in in_result,
-            successors=as_json(successors[planned.name]),
+            spec=Spec(**options, in_result=planned.name in in_result, successors=successors[planned.name]),
+            source=source,
+            inputs=inputs,
             blockers=len(planned.dependencies),
+            max_parallel=planned.max_parallel,
         )
-        change.nodes.fixed[node_id] = {
-            "run_id": change.run.id,
-            "namespace": change.tx.namespace,
-            "source": as_json(planned.inputs[0]) if planned.fan_out else None,
-            "inputs": as_json(planned.inputs[1:] if planned.fan_out else planned.inputs),
-        }
+        change.nodes[node.id] = node
+        heavy = len(source or "") + len(inputs) > _LONGEST_LIGHT_INPUTS
+        change.nodes.fixed[node.id] = {"run_id": run.id, "namespace": change.tx.namespace, "heavy": heavy}
+        added.append(node)
+        run.node_count += 1
+        run.unfinished_nodes += not planned.at_end
+        run.has_endings = run.has_endings or bool(planned.at_end)
+        run.retention = max(run.retention, planned.retention or 0)
+    return added

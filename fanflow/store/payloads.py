@@ -1,0 +1,100 @@
+"""Nodes' inputs and outputs, which may be large and so are read only when they are needed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+from sqlalchemy import bindparam, delete, insert, select
+
+from fanflow.graph.references import Reference
+from fanflow.states import StepState
+from fanflow.store.dialects.base import as_json, parameters_for
+from fanflow.store.rows import Node, node_id_of
+from fanflow.store.sql import Statement, among
+from fanflow.store.tables import items, nodes, outputs
+from fanflow.store.transaction import Transaction
+
+IN_SPAN = (
+    (items.c.node_id == bindparam("node"))
+    & (items.c.position >= bindparam("start"))
+    & (items.c.position < bindparam("stop"))
+)
+_OF_NODE = outputs.c.node_id == bindparam("node")
+
+_SOURCE = Statement(select(nodes.c.source).where(nodes.c.id == bindparam("node")))
+_INPUTS = Statement(select(nodes.c.inputs).where(nodes.c.id == bindparam("node")))
+_OUTPUTS = Statement(select(*outputs.c["node_id", "page", "output"]).where(among(outputs.c.node_id, "ids")))
+_PAGE = Statement(select(outputs.c.output).where(_OF_NODE, outputs.c.page == bindparam("page")))
+_ADD_PAGE = Statement(insert(outputs).values(parameters_for(outputs, ("node_id", "page", "output"))))
+_DELETE_OUTPUT = Statement(delete(outputs).where(_OF_NODE))
+_VALUES = Statement(select(items.c.output).where(IN_SPAN).order_by(items.c.position))
+_OUTCOMES = Statement(
+    select(*items.c["position", "state", "output", "error_kind", "error_type", "error"])
+    .where(IN_SPAN)
+    .order_by(items.c.position)
+)
+
+
+def source_of(tx: Transaction, node: Node) -> Reference:
+    reference: Reference = from_json(node.source or tx.read(_SOURCE, node=node.id)[0][0])
+    return reference
+
+
+def inputs_of(tx: Transaction, node: Node) -> list[Reference]:
+    """For a fan-out, those that its items share."""
+    references: list[Reference] = from_json(node.inputs or tx.read(_INPUTS, node=node.id)[0][0])
+    return references
+
+
+def page_of(tx: Transaction, node_id: int, page: int) -> str | None:
+    return next((text for (text,) in tx.read(_PAGE, node=node_id, page=page)), None)
+
+
+def collect(tx: Transaction, node: Node, start: int, stop: int) -> str:
+    """Some of a fan-out's outputs as one list, joined without being parsed."""
+    if node.spec.tolerates:
+        texts = [_outcome(*row) for row in tx.read(_OUTCOMES, node=node.id, start=start, stop=stop)]
+    else:
+        texts = [text for (text,) in tx.read(_VALUES, node=node.id, start=start, stop=stop)]
+    return f"[{','.join(texts)}]"
+
+
+def _outcome(index: int, state: str, output: str | None, kind: str, error_type: str, error: str) -> str:
+    if state == StepState.COMPLETED:
+        return f'{{"index":{index},"ok":true,"value":{output},"error":null}}'
+    message = error.removeprefix(error_type).removeprefix(": ")
+    failure = as_json({"kind": kind, "type": error_type, "message": message})[:-1]
+    return f'{{"index":{index},"ok":false,"value":null,"error":{failure},"details":{output or "null"}}}}}'
+
+
+class Outputs:
+    """The outputs of one run's nodes, by name, as one transaction sees them."""
+
+    def __init__(self, tx: Transaction, run_id: str) -> None:
+        self._tx = tx
+        self._run_id = run_id
+        self._new: dict[str, str] = {}
+
+    def add(self, node: Node, text: str) -> None:
+        self._new[node.name] = text
+        self.add_page(node, 0, text)
+
+    def add_page(self, node: Node, page: int, text: str) -> None:
+        self._tx.write(_ADD_PAGE, node_id=node.id, page=page, output=text)
+
+    def delete(self, node: Node) -> None:
+        self._new.pop(node.name, None)
+        self._tx.write(_DELETE_OUTPUT, node=node.id)
+
+    def read(self, names: Iterable[str]) -> dict[str, str]:
+        wanted = set(names)
+        found = {name: self._new[name] for name in wanted & self._new.keys()}
+        by_id = {node_id_of(self._run_id, name): name for name in wanted - found.keys()}
+        rows: Sequence[Any] = self._tx.read(_OUTPUTS, ids=list(by_id)) if by_id else ()
+        pages = defaultdict(list)
+        for node_id, _, text in sorted(rows, key=lambda row: row[1]):
+            pages[by_id[node_id]].append(text)
+        for name, texts in pages.items():
+            found[name] = texts[0] if len(texts) == 1 else f"[{','.join(text[1:-1] for text in texts)}]"
+        return found

@@ -1,0 +1,40 @@
+"""Taking permits under a limit's concurrency. They belong to a lease, and are void without it."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import count, islice
+
+from sqlalchemy import bindparam, delete, exists, select
+
+from fanflow.store.dialects.base import Dialect, parameters_for
+from fanflow.store.sql import Statement
+from fanflow.store.tables import leases, permits
+from fanflow.store.transaction import Transaction
+
+_OF_SCOPE = permits.c.scope == bindparam("scope")
+_DROP_VOID = Statement(delete(permits).where(_OF_SCOPE, ~exists().where(leases.c.id == permits.c.lease_id)))
+_TAKEN = Statement(select(*permits.c["number", "lease_id", "position"]).where(_OF_SCOPE))
+
+
+@cache
+def _take(dialect: Dialect) -> Statement:
+    return Statement(dialect.insert_unless_taken(permits).values(parameters_for(permits, permits.c.keys())))
+
+
+def take_permits(
+    tx: Transaction, scope: int, concurrency: int, lease_id: int, indexes: Sequence[int]
+) -> set[int]:
+    """Return those of the items that have a permit."""
+    tx.write(_DROP_VOID, scope=scope)
+    wanted = set(indexes)
+    # It goes round again to learn what it won, and to try other numbers for what it lost to a rival.
+    while True:
+        taken = tx.read(_TAKEN, scope=scope)
+        ours = {index for _, holder, index in taken if holder == lease_id} & wanted
+        lacking = [index for index in indexes if index not in ours][: max(0, concurrency - len(taken))]
+        if not lacking:
+            return ours
+        numbers = {number for number, _, _ in taken}
+        free = islice((number for number in count() if number not in numbers), len(lacking))
+        for number, index in zip(free, lacking, strict=True):
+            tx.write(_take(tx.dialect), scope=scope, number=number, lease_id=lease_id, position=index)
