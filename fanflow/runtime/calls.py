@@ -7,10 +7,12 @@ from time import monotonic
 from typing import Any
 
 from billiard.common import terminate_handler_fired
+from pydantic_core import to_json
 
 from fanflow.errors import BuildError, Failed, InvalidValue, PayloadTooLarge, Permanent, RetryAfter
 from fanflow.graph.codec import codec_for
 from fanflow.graph.durations import to_seconds
+from fanflow.graph.plan import Plan
 from fanflow.graph.step import Step
 from fanflow.runtime.engine import Engine
 from fanflow.runtime.interruption import Interrupted
@@ -38,7 +40,11 @@ class Caller:
         self.timeout = claim.node.spec.timeout
         self.shared: SharedInputs | None = None
         self._engine, self._claim, self._inputs, self._in_turn = engine, claim, claim.inputs, in_turn
+        self._dialect = engine.database.dialect
         self._output_bytes = claim.run.output_bytes or inf
+        self._surely_fits = (
+            min(self._output_bytes, self._dialect.largest_value or inf) / _MOST_BYTES_PER_CHARACTER
+        )
 
     def context(self, scope: Scope, index: int, attempt: int) -> StepContext:
         times_out_at = inf if self.timeout is None else monotonic() + self.timeout
@@ -58,8 +64,8 @@ class Caller:
         if self.timeout is not None and monotonic() >= context.times_out_at:
             raise Interrupted
         output = self.step.output_codec.encode(value)
-        if len(output) * _MOST_BYTES_PER_CHARACTER > self._output_bytes:
-            require_size(output, self._output_bytes)
+        if len(output) > self._surely_fits:
+            self._check_size(output)
         return output
 
     def judge(self, error: BaseException, context: StepContext, row: tuple[Any, ...]) -> Failure:
@@ -89,7 +95,21 @@ class Caller:
         retry_in = None
         if kind is not ErrorKind.PERMANENT and failures + 1 < step.max_attempts:
             retry_in = _backoff(step, failures + 1) if asked_delay is None else asked_delay
-        return describe_failure(error, context, kind, retry_in)
+        failure = describe_failure(error, context, kind, retry_in)
+        try:
+            self._check_size(failure.details or "")
+        except PayloadTooLarge:
+            logger.exception("The details of a failure are left out")
+            failure.details = None
+        return failure
+
+    def _check_size(self, output: str) -> None:
+        if (size := len(output.encode())) > self._output_bytes:
+            raise PayloadTooLarge(
+                f"the output is {size:,} bytes, more than output_bytes ({self._output_bytes:,}). "
+                "Return a key to data stored elsewhere, or raise the limit."
+            )
+        self._dialect.check_size("the output", size)
 
     def _prepare(self) -> SharedInputs:
         given, taken = self.fan_out + len(self._inputs.references), len(self.step.input_codecs)
@@ -105,16 +125,16 @@ class Caller:
         return self.shared
 
 
+def check_plan(engine: Engine, plan: Plan) -> Plan:
+    """A plan that the database refused would be sent to it again and again."""
+    dialect = engine.database.dialect
+    for value in [plan.input, *(node.inputs for node in plan.nodes)]:
+        dialect.check_size("an input", len(to_json(value)))
+    return plan
+
+
 def scope_of(engine: Engine, claim: Claim) -> Scope:
     return Scope(claim.run.id, claim.node.name, engine.open_run, claim.node.step, claim.run.trace)
-
-
-def require_size(output: str, limit: float) -> None:
-    if (size := len(output.encode())) > limit:
-        raise PayloadTooLarge(
-            f"the output is {size:,} bytes, more than output_bytes ({limit:,}). "
-            "Return a key to data stored elsewhere, or raise the limit."
-        )
 
 
 def ends_process(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from fanflow.graph.builder import NO_INPUT, build
 from fanflow.graph.plan import Plan
 from fanflow.graph.references import resolve
 from fanflow.graph.workflow import Workflow
-from fanflow.runtime.calls import describe_failure, scope_of
+from fanflow.runtime.calls import check_plan, describe_failure, scope_of
 from fanflow.runtime.engine import Engine
 from fanflow.runtime.hand import COMMIT_WINDOW
 from fanflow.states import ErrorKind
@@ -54,4 +54,4 @@ class Children:
             self._input = resolve(claim.inputs.references[0], claim.inputs.outputs)
         text = item or self._input
         value = NO_INPUT if text is None else self._workflow.input_codec.decode(text)
-        return build(self._workflow, value, self._engine.registry)
+        return check_plan(self._engine, build(self._workflow, value, self._engine.registry))

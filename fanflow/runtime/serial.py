@@ -14,7 +14,7 @@ from fanflow.graph.directives import Continue, Stop
 from fanflow.graph.plan import Plan
 from fanflow.graph.step import Step
 from fanflow.runtime.admission import Admission
-from fanflow.runtime.calls import Caller, ends_process, scope_of
+from fanflow.runtime.calls import Caller, check_plan, ends_process, scope_of
 from fanflow.runtime.crew import LARGEST_BATCH
 from fanflow.runtime.engine import Engine
 from fanflow.runtime.event_loop import loop_thread
@@ -154,7 +154,7 @@ class Serial:
         elif type(value) is Continue:
             extension = extend(context.node, self._step.output_type, value.then, self._engine.registry)
             output = caller.encode(value.output, context)
-            self._extension = extension
+            self._extension = check_plan(self._engine, extension)
             return output
         return caller.encode(value, context)
 
@@ -170,6 +170,7 @@ class Serial:
                     if len(page) == PAGE_ITEMS or size >= PAGE_BYTES or context.unwanted:
                         ended = False
                         break
+            self._engine.database.dialect.check_size("a page of the list", size)
             if (page or not number) and not self._engine.commit(
                 generating.add_page, round.node_id, round.lease_id, number, page
             ):

@@ -75,12 +75,12 @@ class _Pages:
     """A list that is read a page at a time, each time that it is iterated."""
 
     def __init__(self, database: Database, run_id: str, node: str, codec: Codec) -> None:
-        self._read = lambda cursor: database.read(streams.page_of_list, run_id, node, cursor)
+        self._database, self._run_id, self._node = database, run_id, node
         self._codec = codec
 
     def __iter__(self) -> Iterator[Any]:
         cursor = 0
-        while page := self._read(cursor):
+        while page := self._database.read(streams.page_of_list, self._run_id, self._node, cursor):
             text, cursor = page
             yield from self._codec.decode(text)
 

@@ -13,7 +13,6 @@ from fanflow.errors import ConfigurationError, DatabaseUnavailable
 from fanflow.store import schema
 from fanflow.store.dialects import dialect_for
 from fanflow.store.effects import Effects
-from fanflow.store.session import CursorSession
 from fanflow.store.transaction import Transaction
 
 P = ParamSpec("P")
@@ -84,7 +83,7 @@ class Database:
     ) -> tuple[T, Effects]:
         """Run in a transaction of the caller's, which the caller commits."""
         self.check_schema()
-        tx = Transaction(CursorSession(cursor), self.dialect, self._ambient, begin=())
+        tx = Transaction(self.dialect.borrow(cursor), self.dialect, self._ambient, begin=())
         result = work(tx, *args, **kwargs)
         tx.commit()
         return result, tx.effects

@@ -21,6 +21,7 @@ from sqlalchemy import (
     update,
 )
 
+from fanflow.errors import PayloadTooLarge
 from fanflow.states import StepState
 from fanflow.store.report import Completions
 from fanflow.store.session import Command, CursorSession, Session
@@ -67,6 +68,8 @@ class Dialect(ABC):
     begin_reading: Sequence[str]
     """Starts a transaction in which all reads see the same moment."""
 
+    largest_value: int | None = None
+
     def __init__(self, url: URL) -> None:
         self.url = url
 
@@ -99,6 +102,18 @@ class Dialect(ABC):
 
     def session(self, connection: PoolProxiedConnection) -> Session:
         return CursorSession(connection.cursor())
+
+    def borrow(self, cursor: Any) -> Session:
+        """A session on a cursor of the application's own."""
+        return CursorSession(cursor)
+
+    def check_size(self, what: str, size: int) -> None:
+        """Raise `PayloadTooLarge` if the server cannot take one value of that many bytes."""
+        if self.largest_value is not None and size > self.largest_value:
+            raise PayloadTooLarge(
+                f"{what} is {size:,} bytes, more than the database takes at once ({self.largest_value:,}). "
+                "Pass a key to data stored elsewhere."
+            )
 
     def command(self, statement: Statement, rows: Sequence[Mapping[str, Any]]) -> Command:
         compiled = statement.compiled(self.compiler)

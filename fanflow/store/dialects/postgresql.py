@@ -89,6 +89,8 @@ def _set_locally(settings: Mapping[str, object]) -> str:
 
 class PostgreSQL(Dialect):
     compiler = _COMPILER
+    largest_value = 120_000_000
+    """A value travels as a string in jsonb, which takes 256 MB of them, and may share it with others."""
     begin_reading = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", _set_locally(_PLANNING))
 
     def create_engine(self, options: Mapping[str, Any]) -> Engine:

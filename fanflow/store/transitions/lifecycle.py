@@ -78,13 +78,17 @@ def refuse(change: Change, node: Node, error: Exception, kind: ErrorKind = Error
 
 
 def refuse_if_oversized(change: Change, node: Node, size: int) -> None:
-    limit = change.run.output_bytes
-    if limit is not None and size > limit and node.phase == Phase.OPEN and node.spec.collects:
-        message = (
-            f"the outputs of {node.name} come to more than output_bytes ({limit:,}). "
-            "Return less from each item, take them as an Iterable, or raise the limit."
-        )
-        refuse(change, node, PayloadTooLarge(message))
+    if node.phase != Phase.OPEN or not node.spec.collects:
+        return
+    try:
+        if (limit := change.run.output_bytes) is not None and size > limit:
+            raise PayloadTooLarge(
+                f"the outputs of {node.name} come to more than output_bytes ({limit:,}). "
+                "Return less from each item, take them as an Iterable, or raise the limit."
+            )
+        change.tx.dialect.check_size(f"the output of {node.name}", size)
+    except PayloadTooLarge as error:
+        refuse(change, node, error)
 
 
 def discard(change: Change, node: Node, error: BaseException | None = None) -> None:
