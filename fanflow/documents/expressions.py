@@ -67,6 +67,7 @@ class Expression:
         self._rule = logic.engine.compile(text)
         facts = self._rule.facts()
         self._reads_secret = bool(facts["custom_operators"])
+        self._whole_arrays = "exists" in facts["operators"]  # It alone tells an index from a numeric key.
         self.is_constant = facts["deterministic"] and not facts["reads_data"]
         self._lookups: list[tuple[str, Expression]] = []
         if facts["computed_reads"]:
@@ -79,7 +80,7 @@ class Expression:
         if self._lookups and wanted is not None:
             wanted = wanted_by([*self._reads, *(path[:MAX_DEPTH] for path in self._looked_up(context))])
         try:
-            result = self._rule.evaluate_str(dump(project(context, wanted)))
+            result = self._rule.evaluate_str(dump(project(context, wanted, self._whole_arrays)))
             if len(result) > MAX_RESULT_LENGTH:
                 raise EvaluationError(f"the result is over {MAX_RESULT_LENGTH:,} characters of JSON")
             return parse(result)

@@ -64,12 +64,19 @@ class ErrorRecord(TypedDict):
 
 
 class Message(BaseModel):
+    # The trace is an extra, so that the JSON of a message without one has no such key.
+    model_config = ConfigDict(extra="allow")
+
     id: str
     payload: Any = None
     context: dict[str, Any]
     audit_trail: list[AuditEntry]
     errors: list[ErrorRecord]
-    trace: dict[str, Any] | None = Field(default=None, exclude_if=lambda trace: trace is None)
+
+    @property
+    def trace(self) -> Any:
+        """None unless the run was asked for one."""
+        return (self.model_extra or {}).get("trace")
 
     @property
     def data(self) -> Any:

@@ -18,15 +18,19 @@ def wanted_by(paths: Iterable[Sequence[str]]) -> Wanted:
     return {key: wanted_by(rest) for key, rest in tails.items()}
 
 
-def project(value: Any, wanted: Wanted) -> Any:
+def project(value: Any, wanted: Wanted, whole_arrays: bool) -> Any:
     if wanted is None:
         return value
     if isinstance(value, dict):
-        return {key: project(value[key], below) for key, below in wanted.items() if key in value}
-    if not isinstance(value, list):
+        return {
+            key: project(value[key], below, whole_arrays) for key, below in wanted.items() if key in value
+        }
+    if whole_arrays or not isinstance(value, list):
         return value
     # The evaluator also takes "01" and "+1" for indexes, and those get the whole array.
     if any(str(index_in(key)) != key for key in wanted):
         return value
     # It reads a numeric key of an object as it does an index, and an object needs no padding.
-    return {key: project(value[int(key)], below) for key, below in wanted.items() if int(key) < len(value)}
+    return {
+        key: project(value[int(key)], below, False) for key, below in wanted.items() if int(key) < len(value)
+    }

@@ -177,13 +177,15 @@ def _assemble(before: Loaded | None, last: Stretch) -> Message:
     records = all_records(before.pointer if before else None, _read_link, last.records)
     if before:
         _chain.forget(before.pointer)
+    trace = assemble_trace(state, records)
+    extras: dict[str, Any] = {} if trace is None else {"trace": trace}
     return Message.model_construct(
         id=state.id,
         payload=state.payload,
         context=state.context,
         audit_trail=retained(records.audit_trail, state.keep_audit),
         errors=records.errors,
-        trace=assemble_trace(state, records),
+        **extras,
     )
 
 

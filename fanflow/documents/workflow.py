@@ -20,7 +20,7 @@ from fanflow.documents.secrets import Secrets
 from fanflow.documents.structure import explain
 from fanflow.documents.values import dump, find_flaw
 from fanflow.errors import BuildError
-from fanflow.graph.future import Future
+from fanflow.graph.future import Future, current_draft
 from fanflow.graph.options import checked_name
 from fanflow.graph.step import Step
 from fanflow.graph.workflow import Workflow
@@ -84,6 +84,8 @@ class Documents(Workflow[Callable[[Any], Future[Message]]]):
         def run_documents(message: MessageInput = _NO_INPUT) -> Future[Message]:
             if flaw := find_flaw(message):
                 raise BuildError(f"the input of {name!r} {flaw}")
+            # Only a registered workflow is asked for the partial result of its failed run.
+            current_draft(name).registry.require_workflow(self)
             return runner.add_first_node(definition, message)
 
         super().__init__(run_documents, name=name)

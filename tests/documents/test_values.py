@@ -1,0 +1,153 @@
+"""Paths, expressions and patches, each against a plainer way to get the same answer."""
+
+import copy
+import json
+from contextlib import suppress
+
+import pytest
+from datalogic_py import DataLogicError
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from fanflow.documents.errors import EvaluationError, WriteError
+from fanflow.documents.expressions import FAMILIES, Logic
+from fanflow.documents.patches import difference, patched
+from fanflow.documents.paths import Context, read
+from fanflow.documents.secrets import Secrets
+
+seeded = settings(derandomize=True, max_examples=400, deadline=None, database=None)
+keys = st.sampled_from(["a", "b", "0", "1"])
+values = st.recursive(
+    st.sampled_from([None, True, 1, 1.0, 0, "a", "0"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=8,
+)
+paths = st.lists(keys | st.just("#1"), min_size=1, max_size=3).map(
+    lambda segments: ".".join(["data", *segments])
+)
+LOGIC = Logic(FAMILIES, Secrets({}))
+
+
+@pytest.mark.parametrize(
+    ("before", "path", "after"),
+    [
+        ({}, "data.a.1.b", {"a": [None, {"b": 7}]}),
+        ({}, "data.a.#1", {"a": {"1": 7}}),
+        ({}, "data.##x", {"#x": 7}),
+        ({}, "data.a.-1", {"a": {"-1": 7}}),
+        ({"a": {}}, "data.a.1", {"a": {"1": 7}}),
+        ({"a": [None]}, "data.a.0.0", {"a": [[7]]}),
+        ({"a": [0]}, "data.a.2", {"a": [0, None, 7]}),
+        ({"a": {"b": 1}}, "data.a", {"a": 7}),
+    ],
+)
+def test_a_write_makes_the_containers_it_needs(before, path, after):
+    context = Context({"data": before})
+    context.write(path, 7)
+    assert context.root == {"data": after}
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "data.no.x",
+        "data.list.x",
+        "data.list.#0",
+        "data.list.4000000000",
+        f"data.new.{'9' * 5000}",
+        "a." * 200,
+        "",
+    ],
+    ids=lambda path: path[:20],
+)
+def test_a_write_that_cannot_land_changes_nothing(path):
+    context = Context({"data": {"no": False, "list": []}})
+    with pytest.raises(WriteError):
+        context.write(path, 1)
+    assert context.root == {"data": {"no": False, "list": []}}
+
+
+@seeded
+@given(values, st.lists(st.tuples(paths, values | st.just(...)), max_size=6))
+def test_edits_leave_their_base_alone_and_their_patch_repeats_them(data, edits):
+    base = {"data": data}
+    before = json.dumps(base)
+    context = Context(base)
+    for path, value in edits:
+        with suppress(WriteError):
+            if value is ...:
+                context.remove(path)
+            else:
+                context.write(path, value)
+                assert read(context.root, path) is value
+    patch = json.loads(json.dumps(difference(base, context.root)))
+    assert json.dumps(patched(base, patch)) == json.dumps(context.root)
+    assert json.dumps(base) == before
+
+
+@seeded
+@given(values, st.lists(st.tuples(paths, values), max_size=5))
+def test_writes_are_taken_back_together(data, writes):
+    context = Context({"data": copy.deepcopy(data), "wall": 1})
+    with pytest.raises(WriteError), context.all_or_none():
+        for path, value in [*writes, ("wall.x", 1)]:
+            context.write(path, value)
+    assert json.dumps(context.root) == json.dumps({"data": data, "wall": 1})
+
+
+segments = st.lists(keys | st.sampled_from([0, 1, "01", "a.b", ""]), max_size=2)
+dotted = segments.map(lambda parts: ".".join(map(str, ["data", *parts])))
+rules = st.recursive(
+    st.one_of(
+        dotted.map(lambda path: {"var": path}),
+        dotted.map(lambda path: {"missing": [path]}),
+        dotted.map(lambda path: {"missing_some": [1, [path, "data.a"]]}),
+        segments.map(lambda parts: {"val": ["data", *parts]}),
+        segments.map(lambda parts: {"exists": ["data", *parts]}),
+        st.sampled_from([{"var": ""}, {"var": "a"}, {"val": [[2], "data", "a"]}, {"var": "key"}, 0, "a"]),
+    ),
+    lambda inner: st.one_of(
+        inner.map(lambda rule: {"var": {"cat": ["data.", rule]}}),
+        inner.map(lambda rule: {"val": ["data", rule]}),
+        inner.map(lambda rule: {"val": ["data", "a", rule]}),
+        inner.map(lambda rule: {"val": rule}),
+        inner.map(lambda rule: {"var": rule}),
+        st.tuples(st.sampled_from(["map", "if", "??", "var", "try", "filter", "=="]), inner, inner).map(
+            lambda call: {call[0]: list(call[1:])}
+        ),
+    ),
+    max_leaves=4,
+)
+
+
+@settings(seeded, max_examples=1000)
+@example({"exists": ["data", "a", "0"]}, [1], None, None)
+@given(rules, values, values, st.sampled_from([0, 1, "a", "data.a", ["data", "a"], None, 1.0, ""]))
+def test_an_expression_gives_what_it_would_with_the_whole_context(rule, a, b, key):
+    context = {"data": {"a": a, "b": b, "0": [a, b], "1": key}, "key": key}
+    try:
+        expected = json.loads(LOGIC.engine.compile(json.dumps(rule)).evaluate_str(json.dumps(context)))
+    except DataLogicError:
+        with pytest.raises(EvaluationError):
+            LOGIC.evaluate(rule, context)
+    else:
+        assert json.dumps(LOGIC.evaluate(rule, context)) == json.dumps(expected)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"var": "data.rows.1"},
+        {"val": ["data", "rows", {"var": "index"}]},
+        {"var": {"cat": ["data.rows.", {"var": "index"}]}},
+    ],
+)
+def test_an_expression_encodes_only_what_it_reads(rule):
+    unwritable = object()
+    assert LOGIC.evaluate(rule, {"data": {"rows": [unwritable, 5], "rest": unwritable}, "index": 1}) == 5
+
+
+def test_an_operator_of_a_family_that_is_off_is_a_template_key():
+    assert LOGIC.evaluate({"upper": "a"}, {}) == "A"
+    assert Logic([], Secrets({})).evaluate({"upper": "a"}, {}) == {"upper": "a"}
+    assert LOGIC.evaluate({"shape": {"$$ref": 1}}, {}) == {"shape": {"$ref": 1}}
