@@ -45,10 +45,18 @@ for n, key in ipairs(KEYS) do
 end
 """
 
+# A probe proves nothing if a bundle that was ahead of it has since been unpacked behind it.
 _LOOK_AT_PROBES = """
-return {redis.call('GET', KEYS[1]) or 0, redis.call('SET', KEYS[2], 1, 'NX', 'EX', ARGV[1]) and 1 or 0}
+local may_send = redis.call('SET', KEYS[2], 1, 'NX', 'EX', ARGV[1])
+return {redis.call('GET', KEYS[1]) or 0, may_send and tonumber(redis.call('GET', KEYS[3]) or 0) or -1}
 """
-_NOTE_PROBE = "redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[1]); redis.call('DEL', KEYS[2])"
+_NOTE_PROBE = """
+if tonumber(redis.call('GET', KEYS[3]) or 0) == tonumber(ARGV[3]) then
+  redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[1])
+end
+redis.call('DEL', KEYS[2])
+"""
+_NOTE_BUNDLE = f"redis.call('INCR', KEYS[3]); redis.call('EXPIRE', KEYS[3], {_PLACES_EXPIRY})"
 
 
 def connector(url: str, **options: Any) -> Connect:
@@ -99,13 +107,16 @@ class Board:
     def take_place(self, node_id: int) -> bool:
         return bool(self.run(_TAKE_PLACE, [f"places:{node_id}"]) != 0)
 
-    def look_at_probes(self, queue: str) -> tuple[float, bool]:
-        """When the last probe to get through the queue was sent, and whether to send the next."""
-        sent_at, may_send = self.run(_LOOK_AT_PROBES, _probe_keys(queue), _PROBE_EXPIRY) or (0, False)
-        return float(sent_at), bool(may_send)
+    def look_at_probes(self, queue: str) -> tuple[float, int | None]:
+        """When the last probe to get through was sent, and a mark for the next if it is to be sent."""
+        sent_at, mark = self.run(_LOOK_AT_PROBES, _probe_keys(queue), _PROBE_EXPIRY) or (0, -1)
+        return float(sent_at), None if mark < 0 else mark
 
-    def note_probe(self, queue: str, sent_at: float) -> None:
-        self.run(_NOTE_PROBE, _probe_keys(queue), _PROBE_EXPIRY, sent_at)
+    def note_probe(self, queue: str, sent_at: float, mark: int) -> None:
+        self.run(_NOTE_PROBE, _probe_keys(queue), _PROBE_EXPIRY, sent_at, mark)
+
+    def note_bundle(self, queue: str) -> None:
+        self.run(_NOTE_BUNDLE, _probe_keys(queue))
 
     def post(self, free_places: Mapping[int, int], ended_runs: Sequence[str]) -> None:
         keys = [f"places:{node_id}" for node_id in free_places] + [f"ended:{run_id}" for run_id in ended_runs]
@@ -145,7 +156,7 @@ class Board:
 
 
 def _probe_keys(queue: str) -> list[str]:
-    return [f"probed:{queue}", f"probing:{queue}"]
+    return [f"probed:{queue}", f"probing:{queue}", f"bundles:{queue}"]
 
 
 def _last_entry_id(news: Any) -> Any:

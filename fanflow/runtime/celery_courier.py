@@ -40,8 +40,10 @@ class CeleryCourier:
             for member in self.chords.open(wake.lanes) if wake.fan_out else [None]:
                 self.send_lane(wake, member)
 
-    def send_probe(self, queue: str, now: float) -> None:
-        self._publisher().send(task_name(self._namespace, "probe"), (queue, now), queue=self._queue(queue))
+    def send_probe(self, queue: str, now: float, mark: int) -> None:
+        self._publisher().send(
+            task_name(self._namespace, "probe"), (queue, now, mark), queue=self._queue(queue)
+        )
 
     def send_lane(self, wake: Wake, member: Member | None) -> None:
         options = self._route(wake)

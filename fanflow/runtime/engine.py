@@ -37,7 +37,7 @@ class Courier(Protocol):
 
     def send(self, wakes: Sequence[Wake]) -> None: ...
 
-    def send_probe(self, queue: str, now: float) -> None:
+    def send_probe(self, queue: str, now: float, mark: int) -> None:
         """Send a message whose arrival shows that all those before it have left the queue."""
 
     def served_queues(self) -> list[str] | None:

@@ -21,7 +21,7 @@ class InlineCourier:
     def send(self, wakes: Sequence[Wake]) -> None:
         self.waiting.extend(wake for wake in wakes for _ in range(wake.lanes))
 
-    def send_probe(self, queue: str, now: float) -> None:
+    def send_probe(self, queue: str, now: float, mark: int) -> None:
         pass
 
     def served_queues(self) -> None:

@@ -58,7 +58,7 @@ class Sweep:
 
     def _probe(self, queue: str, now: float) -> float:
         """Keep one probe in the queue, and return when the last to come out of it went in."""
-        passed_at, may_send = self._engine.board.look_at_probes(queue)
-        if may_send:
-            self._engine.courier.send_probe(queue, now)
+        passed_at, mark = self._engine.board.look_at_probes(queue)
+        if mark is not None:
+            self._engine.courier.send_probe(queue, now, mark)
         return passed_at

@@ -33,10 +33,11 @@ def register(app: Celery, namespace: str, engine: Callable[[], Engine]) -> None:
             _follow_on(turn, collect(turn, node_id))
 
     def bundle(task: Task, wakes: list[list[Any]]) -> None:
+        engine().board.note_bundle(Wake(*wakes[0]).queue)
         engine().courier.send([Wake(*fields) for fields in wakes])
 
-    def probe(task: Task, queue: str, sent_at: float) -> None:
-        engine().board.note_probe(queue, sent_at)
+    def probe(task: Task, queue: str, sent_at: float, mark: int) -> None:
+        engine().board.note_probe(queue, sent_at, mark)
 
     for role, function in {"lane": lane, "collect": callback, "bundle": bundle, "probe": probe}.items():
         # Not the app's base class, whose retries and wrappers are meant for one call rather than a lane.

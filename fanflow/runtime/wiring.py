@@ -41,7 +41,7 @@ class NoCourier:
     def send(self, wakes: Sequence[Wake]) -> None:
         pass
 
-    def send_probe(self, queue: str, now: float) -> None:
+    def send_probe(self, queue: str, now: float, mark: int) -> None:
         pass
 
     def served_queues(self) -> list[str] | None:
