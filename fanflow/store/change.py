@@ -29,6 +29,8 @@ _RUN_AND_NODE: Select[Any] = (
     .with_for_update()
 )
 _LOCK_RUN = Statement(select(NOW, *RUN.columns).where(THE_RUN, KNOWN_FORMAT).with_for_update())
+_RUN_OF_NODE = select(nodes.c.run_id).where(nodes.c.id == bindparam("node")).scalar_subquery()
+_LOCK_RUN_OF_NODE = Statement(select(runs.c.id).where(runs.c.id == _RUN_OF_NODE).with_for_update())
 _LOCK_NODE = Statement(_RUN_AND_NODE)
 _LOCK_LEASE = Statement(
     _RUN_AND_NODE.add_columns(*LEASE.columns).join(
@@ -91,6 +93,8 @@ class Change:
     @classmethod
     def _lock(cls, tx: Transaction, statement: Statement, **parameters: Any) -> "Change | None":
         tx.begin()
+        if "node" in parameters and not tx.dialect.locks_joins_in_order:
+            tx.later(_LOCK_RUN_OF_NODE, **parameters)
         for row in tx.read(statement, **parameters):
             change: Change = tx.changes.get(row[1]) or cls(tx, row[0], row[1])
             change.runs.adopt(row[1:_NODE_AT])

@@ -19,11 +19,20 @@ from sqlalchemy.types import TypeEngine
 
 metadata = MetaData()
 
-NAME = String(255)
-WORD = String(16)
+
+class ExactString(String):
+    """Equal only to the very same characters, which MySQL has to be told."""
+
+
+class LongText(Text):
+    """Of any length, which MySQL has to be told."""
+
+
+NAME = ExactString(255)
+WORD = ExactString(16)
 # Ids sort by their bytes, whatever the database's language.
-RUN_ID = String(36).with_variant(String(36, collation="C"), "postgresql")
-PAYLOAD = Text()
+RUN_ID = ExactString(36).with_variant(String(36, collation="C"), "postgresql")
+PAYLOAD = LongText()
 
 
 def _key(name: str, kind: TypeEngine[Any]) -> Column[Any]:
@@ -36,7 +45,9 @@ def _required(name: str, kind: TypeEngine[Any]) -> Column[Any]:
 
 def _index_where_set(name: str, column: str, *columns: str, unique: bool = False) -> Index:
     is_set = text(f"{column} IS NOT NULL")
-    return Index(name, *columns, unique=unique, postgresql_where=is_set, sqlite_where=is_set)
+    index = Index(name, *columns, unique=unique, postgresql_where=is_set, sqlite_where=is_set)
+    # MySQL has no partial indexes. Without its condition, this one would repeat the primary key.
+    return index if column in columns else index.ddl_if(dialect=("postgresql", "sqlite"))  # type: ignore[arg-type]
 
 
 runs = Table(
@@ -46,7 +57,7 @@ runs = Table(
     _required("namespace", NAME),
     _required("workflow", NAME),
     _required("graph_format", Integer()),
-    Column("once", String(64), comment="A hash of namespace, workflow and key."),
+    Column("once", ExactString(64), comment="A hash of namespace, workflow and key."),
     Column("key", PAYLOAD),
     _required("tags", PAYLOAD),
     _required("input", PAYLOAD),

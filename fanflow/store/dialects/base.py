@@ -68,6 +68,8 @@ class Dialect(ABC):
     begin_reading: Sequence[str]
     """Starts a transaction in which all reads see the same moment."""
 
+    locks_joins_in_order = True
+    """Whether FOR UPDATE locks the tables of a join in the order in which they are named."""
     largest_value: int | None = None
 
     def __init__(self, url: URL) -> None:

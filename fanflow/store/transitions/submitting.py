@@ -33,7 +33,12 @@ _SET_RESULT = Statement(
 )
 _SET_SPEC = Statement(update(nodes).where(nodes.c.id == bindparam("node")).values(spec=bindparam("text")))
 _CLOCK = Statement(select(NOW))
-_HOLDER_OF_KEY = Statement(select(runs.c.id).where(runs.c.once == bindparam("once")))
+# Without the lock, a caller's transaction on MySQL may not see the row that has just refused its own.
+_HOLDER_OF_KEY = Statement(
+    select(runs.c.id)
+    .where(runs.c.once == bindparam("once"))
+    .suffix_with("LOCK IN SHARE MODE", dialect="mysql")
+)
 
 
 @dataclass(frozen=True, slots=True)

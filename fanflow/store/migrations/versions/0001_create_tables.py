@@ -12,4 +12,8 @@ down_revision = None
 
 
 def upgrade() -> None:
-    metadata.create_all(op.get_bind(), checkfirst=False)
+    # MySQL commits each of these by itself, so an attempt that was cut short may have left some.
+    metadata.create_all(connection := op.get_bind())
+    for table in metadata.tables.values():
+        for index in table.indexes:
+            index.create(connection, checkfirst=True)

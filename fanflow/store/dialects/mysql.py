@@ -1,0 +1,177 @@
+"""MariaDB and MySQL: rows travel in multi-row statements, and a batch of statements in one packet."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil
+from typing import Any
+
+from sqlalchemy import Connection, Engine, Insert, PoolProxiedConnection, Table, create_engine, event, insert
+from sqlalchemy.dialects.mysql.base import MySQLDialect
+from sqlalchemy.dialects.mysql.reserved_words import RESERVED_WORDS_MARIADB, RESERVED_WORDS_MYSQL
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+
+from fanflow.errors import ConfigurationError
+from fanflow.store.dialects import packets
+from fanflow.store.dialects.base import Dialect
+from fanflow.store.report import Completions
+from fanflow.store.session import Command, Session
+from fanflow.store.sql import Among, DatabaseClock, Statement
+from fanflow.store.tables import ExactString, LongText
+
+_DEADLOCK, _NO_SUCH_TABLE = 1213, 1146
+_FOUND_ROWS, _MULTI_STATEMENTS = 1 << 1, 1 << 16
+_IN_TRANSACTION = 1
+_A_YEAR = 365 * 24 * 3600
+_LONGEST_LIST = 900
+"""From 1,000 values on, MariaDB turns an IN into a join."""
+
+# The last two keep the planner to indexes. A scan of even a tiny table waits for other runs' locks.
+_SETTINGS = """SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION',
+default_storage_engine = InnoDB, sql_safe_updates = 1, max_seeks_for_key = 1"""
+_MIGRATION_LOCK = "CONCAT('fanflow ', LEFT(DATABASE(), 56))"
+
+_ADD_ITEMS = "INSERT INTO fanflow_items (node_id, position, input) VALUES (%s,%s,%s)"
+# The rows all exist. This is the one way to give many of them values of their own in a statement.
+_COMPLETE_ITEMS = """INSERT INTO fanflow_items (node_id, position, output, started_at, finished_at) \
+VALUES (%s,%s,%s,%s,%s) ON DUPLICATE KEY UPDATE state = 'completed', attempts = attempts + 1,
+error = NULL, error_kind = NULL, error_type = NULL, traceback = NULL,
+output = VALUES(output), started_at = VALUES(started_at), finished_at = VALUES(finished_at)"""
+
+
+class _Compiler(MySQLDialect):
+    """Writes what both servers take, without having met either."""
+
+    _support_float_cast = True
+
+    def __init__(self) -> None:
+        super().__init__(paramstyle="format")
+        self.identifier_preparer.reserved_words = RESERVED_WORDS_MARIADB | RESERVED_WORDS_MYSQL
+
+
+def _exact(compiler: Any) -> str:
+    # utf8mb4_bin, which both have, ignores trailing spaces.
+    return f"CHARACTER SET utf8mb4 COLLATE utf8mb4_{'nopad' if compiler.dialect.is_mariadb else '0900'}_bin"
+
+
+@compiles(ExactString, "mysql")
+def _exact_string(kind: ExactString, compiler: Any, **options: Any) -> str:
+    return f"VARCHAR({kind.length}) {_exact(compiler)}"
+
+
+@compiles(LongText, "mysql")
+def _long_text(kind: LongText, compiler: Any, **options: Any) -> str:
+    return f"LONGTEXT {_exact(compiler)}"
+
+
+@compiles(DatabaseClock, "mysql")
+def _clock(element: DatabaseClock, compiler: SQLCompiler, **options: Any) -> str:
+    locks = getattr(compiler.statement, "_for_update_arg", None) is not None
+    if locks and options.get("within_columns_clause"):
+        # The other gives the time at which the statement began, before any wait for a lock.
+        return "(UNIX_TIMESTAMP(SYSDATE(6)) + 0e0)"
+    return "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)"
+
+
+@compiles(Among, "mysql")
+def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
+    # The driver writes a tuple as a list in brackets, for which an UPDATE can use an index.
+    value, values = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"({value} IN {values})"
+
+
+def _with_short_lists(values: Sequence[Any]) -> list[Sequence[Any]]:
+    for at, value in enumerate(values):
+        if type(value) is tuple and len(value) > _LONGEST_LIST:
+            parts = (value[start : start + _LONGEST_LIST] for start in range(0, len(value), _LONGEST_LIST))
+            return [[*values[:at], part, *values[at + 1 :]] for part in parts]
+    return [values]
+
+
+def _roll_back_if_open(connection: Any, record: object, state: object) -> None:
+    """The pool's own reset would cost a round trip after every transaction."""
+    if connection.server_status & _IN_TRANSACTION:
+        connection.rollback()
+        connection.query(packets.RESTORE_LIMITS)
+
+
+class MySQL(Dialect):
+    compiler = _Compiler()
+    begin_reading = ("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", "START TRANSACTION READ ONLY")
+    locks_joins_in_order = False
+    largest_value: int = 16 * 1024 * 1024
+    """The server's max_allowed_packet, read anew with each connection."""
+
+    def create_engine(self, options: Mapping[str, Any]) -> Engine:
+        arguments = {} if "connect_timeout" in self.url.query else {"connect_timeout": 5}
+        arguments |= options.get("connect_args", {})
+        flags = arguments.get("client_flag", 0) | _FOUND_ROWS | _MULTI_STATEMENTS
+        fixed = {
+            "connect_args": {**arguments, "client_flag": flags, "charset": "utf8mb4"},
+            "isolation_level": "AUTOCOMMIT",
+            "pool_reset_on_return": None,
+        }
+        try:
+            engine = create_engine(self.url.set(drivername="mysql+pymysql"), **{**options, **fixed})
+        except ImportError as error:
+            raise ConfigurationError(
+                "MariaDB and MySQL need the PyMySQL driver. Install fanflow with its `mysql` extra."
+            ) from error
+        event.listen(engine, "connect", self._configure)
+        event.listen(engine, "reset", _roll_back_if_open)
+        return engine
+
+    def _configure(self, connection: Any, record: Any) -> None:
+        with connection.cursor() as cursor:
+            cursor.execute(f"{_SETTINGS}; SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            cursor.execute("SELECT @@max_allowed_packet")
+            self.largest_value = record.info["packet"] = cursor.fetchone()[0]
+
+    def session(self, connection: PoolProxiedConnection) -> Session:
+        return packets.Packets(connection.cursor(), connection.info["packet"])
+
+    def borrow(self, cursor: Any) -> Session:
+        return packets.BorrowedPackets(cursor, self.largest_value)
+
+    def check_size(self, what: str, size: int) -> None:
+        packets.check_size(what, size, self.largest_value)
+
+    def begin_writing(self, idle_limit: float, lock_limit: float | None) -> Sequence[str]:
+        # The idle limit frees the locks of a process that was frozen in mid-transaction.
+        lock_wait = _A_YEAR if lock_limit is None else ceil(lock_limit)
+        return f"SET wait_timeout = {ceil(idle_limit)}, innodb_lock_wait_timeout = {lock_wait}", "BEGIN"
+
+    def lock_schema(self, connection: Connection) -> None:
+        # Each change of the schema commits by itself, so the lock is the connection's, and ends with it.
+        connection.detach()
+        connection.exec_driver_sql(f"SELECT GET_LOCK({_MIGRATION_LOCK}, {_A_YEAR})")
+
+    def insert_unless_taken(self, table: Table) -> Insert:
+        # ON DUPLICATE KEY would count the row that it found.
+        return insert(table).prefix_with("IGNORE")
+
+    def is_conflict(self, error: Exception) -> bool:
+        return error.args[:1] == (_DEADLOCK,)
+
+    def is_missing_table(self, error: Exception) -> bool:
+        return error.args[:1] == (_NO_SUCH_TABLE,)
+
+    def adapt(self, values: list[Any]) -> list[Any]:
+        return [(tuple(value) or (None,)) if type(value) is list else value for value in values]
+
+    def command(self, statement: Statement, rows: Sequence[Mapping[str, Any]]) -> Command:
+        command = super().command(statement, rows)
+        if len(rows) == 1 and not command.sql.startswith("SELECT"):
+            command.parameter_rows = _with_short_lists(command.parameter_rows[0])
+        return command
+
+    def add_items(self, node_id: int, first: int, inputs: Sequence[str | None]) -> Command:
+        return Command(_ADD_ITEMS, [(node_id, index, text) for index, text in enumerate(inputs, first)])
+
+    def complete_items(self, node_id: int, done: Completions) -> Command:
+        rows = [
+            (node_id, index, output, done.epoch + start / 1e9, done.epoch + end / 1e9)
+            for index, output, start, end in zip(
+                done.indexes, done.outputs, done.starts, done.ends, strict=True
+            )
+        ]
+        return Command(_COMPLETE_ITEMS, rows)
