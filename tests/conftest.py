@@ -9,6 +9,26 @@ from tests.support.probe import Probe
 from tests.support.process import is_setting
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-pair", action="store_true", help="Try every database with every broker.")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        database, broker = given.get("migrated_url") or given.get("database_url"), given.get("broker_kind")
+        if (only := item.get_closest_marker("brokers")) and broker not in only.args:
+            return False
+        is_pair = database and broker and not only
+        return not is_pair or (database, broker) in servers.PAIRS or config.getoption("every_pair")
+
+    items[:] = filter(is_wanted, items)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "brokers(*kinds): run with these kinds of broker only")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _without_the_developers_settings():
     with pytest.MonkeyPatch.context() as patch:
@@ -36,6 +56,12 @@ def postgres_url():
         yield url
 
 
+@pytest.fixture
+def mysql_url():
+    with servers.fresh_mysql_database() as url:
+        yield url
+
+
 @pytest.fixture(scope="session")
 def redis_url():
     """The shared Redis. A test that flushes or stops Redis takes `private_redis`."""
@@ -43,9 +69,20 @@ def redis_url():
 
 
 @pytest.fixture(scope="session", params=servers.BROKERS)
-def broker_url(request):
+def broker_kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def broker_url(broker_kind):
     """A shared broker of each supported kind."""
-    return servers.BROKERS[request.param]()
+    return servers.BROKERS[broker_kind]()
+
+
+@pytest.fixture(scope="session")
+def broker_settings(broker_kind):
+    """The Celery settings that go with `broker_url`."""
+    return servers.BROKER_SETTINGS.get(broker_kind, {})
 
 
 @pytest.fixture

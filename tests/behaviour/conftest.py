@@ -77,8 +77,9 @@ def journal(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def new_cluster(broker_url, redis_url, journal):
-    def new(database_url, **keywords):
+def new_cluster(broker_url, broker_settings, redis_url, journal):
+    def new(database_url, celery_settings=None, **keywords):
+        keywords["celery_settings"] = {**broker_settings, **(celery_settings or {})}
         if not broker_url.startswith("redis"):
             keywords["redis_url"] = redis_url
         return Cluster([jobs, host], database_url, broker_url, **{"sweep_interval": 0.1, **keywords})

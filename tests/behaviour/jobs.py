@@ -6,11 +6,14 @@ import time
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
+from uuid import uuid4
 
 from fanflow import Cancelled, Future, Permanent, context, step, workflow
 from tests.support.probe import Probe
 from tests.support.waiting import wait_until
 
+ELSEWHERE = os.environ.setdefault("BEHAVIOUR_QUEUE", f"fanflow_test_{uuid4().hex}")
+"""A queue of this test process's own, whose name its workers inherit."""
 BACKOFF = 60
 STUMBLE_BACKOFF = 0.5
 WAIT = 20
@@ -166,7 +169,7 @@ def unhurried(probe: Probe) -> None:
     probe.record("unhurried")
 
 
-@step(queue="elsewhere")
+@step(queue=ELSEWHERE)
 def pid_elsewhere(number: int) -> int:
     return os.getpid()
 

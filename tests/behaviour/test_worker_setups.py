@@ -57,6 +57,7 @@ def test_cancelled_work_never_starts_whether_queued_or_prefetched(idle_cluster, 
     assert states(queued) == states(prefetched) == ["cancelled"] * 3
 
 
+@pytest.mark.brokers("redis")
 def test_a_message_redelivered_after_the_visibility_timeout_repeats_no_attempt(
     new_cluster, migrated_url, journal, probe, stack
 ):
@@ -83,15 +84,17 @@ def test_a_message_redelivered_after_the_visibility_timeout_repeats_no_attempt(
 
 def test_items_run_on_their_steps_queue_and_recycled_children_lose_nothing(idle_cluster, probe):
     ordinary = idle_cluster.start_worker(concurrency=4, arguments=["--max-tasks-per-child=1"], wait=False)
-    special = idle_cluster.start_worker("solo", queues=["elsewhere"])
+    special = idle_cluster.start_worker("solo", queues=[jobs.ELSEWHERE])
     assert idle_cluster.flow.submit(jobs.routed).result(WAIT) == [special.pid] * 3
     assert idle_cluster.flow.submit(batch, job := Job(probe, 100, cap=4)).result(WAIT) == job.squares
     assert sorted(probe.values()) == list(range(100))
     assert "Traceback" not in ordinary.log()
 
 
-def test_a_higher_priority_goes_first(idle_cluster, probe):
-    runs = [idle_cluster.flow.enqueue(step, probe) for step in (jobs.unhurried, jobs.urgent)]
-    idle_cluster.start_worker("solo")
+@pytest.mark.brokers("redis", "rabbitmq")
+def test_a_higher_priority_goes_first(new_cluster, postgres_url, probe, stack):
+    cluster = stack.enter_context(new_cluster(postgres_url, celery_settings={"task_queue_max_priority": 9}))
+    runs = [cluster.flow.enqueue(step, probe) for step in (jobs.unhurried, jobs.urgent)]
+    cluster.start_worker("solo")
     assert [run.wait(WAIT).state for run in runs] == ["completed"] * 2
     assert probe.values() == ["urgent", "unhurried"]

@@ -10,11 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+import kombu
 import redis
 
 from tests.support.blueprint import Blueprint
 from tests.support.process import REPOSITORY, Process, clean_environment
-from tests.support.servers import connect_redis, unique_name
+from tests.support.servers import connect_redis, rabbitmq_answers, unique_name
 
 APP_MODULE = "tests.support.cluster_app"
 
@@ -73,6 +74,7 @@ class Cluster:
         self.default_queue = self._own_name
         self.workers: list[Worker] = []
         self._migrate = migrate
+        self._queues = {self.default_queue}
         settings: dict[str, Any] = {
             "broker_url": broker_url,
             "task_default_queue": self.default_queue,
@@ -91,6 +93,7 @@ class Cluster:
         with ExitStack() as stack:
             self._directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fanflow-")))
             stack.callback(self._delete_redis_keys)
+            stack.callback(self._delete_amqp_queues)
             self.app, self.flow = self._blueprint.build()
             stack.callback(self.app.close)
             stack.callback(self.flow.close)
@@ -137,6 +140,7 @@ class Cluster:
         name = f"worker{len(self.workers) + 1}"
         options = [f"--pool={pool}", f"--concurrency={concurrency}", f"--hostname={name}@{self.namespace}"]
         options += ["--without-mingle", "--without-gossip", "--without-heartbeat", "--loglevel=WARNING"]
+        self._queues.update(queues)
         if queues:
             options.append(f"--queues={','.join(queues)}")
         environment = {**self.environment(modules, **keywords), **(env or {})}
@@ -146,6 +150,15 @@ class Cluster:
 
     def logs(self) -> str:
         return "".join(f"--- log of worker {worker.pid} ---\n{worker.log()}" for worker in self.workers)
+
+    def _delete_amqp_queues(self) -> None:
+        url = self._blueprint.celery_settings["broker_url"]
+        if url.startswith("amqp") and rabbitmq_answers(url):
+            with kombu.Connection(url) as connection, connection.channel() as channel:
+                for queue in self._queues:
+                    channel.queue_delete(queue)
+                for name in (*self._queues, f"{self._own_name}.pidbox", f"reply.{self._own_name}.pidbox"):
+                    channel.exchange_delete(name)
 
     def _delete_redis_keys(self) -> None:
         url = self._blueprint.keywords.get("redis_url") or self.broker_url

@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, MetaData, NullPool, create_engine, func, make_url, select
 
-_DRIVERS = {"postgresql": "postgresql+psycopg"}
+_DRIVERS = {"postgresql": "postgresql+psycopg", "mysql": "mysql+pymysql"}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Run a command with a PostgreSQL and a Redis that the tests can log in to.
+"""Run a command with a PostgreSQL, a Redis, a MariaDB and a RabbitMQ that the tests can log in to.
 
 Where the default address has none, a private server lasts as long as the command, so the machine's own
 servers and their logins are never altered.
@@ -14,6 +14,8 @@ from tests.support import servers
 SERVERS = (
     ("FANFLOW_TEST_POSTGRES", servers.DEFAULT_POSTGRES, servers.postgres_answers, servers.PrivatePostgres),
     ("FANFLOW_TEST_REDIS", servers.DEFAULT_REDIS, servers.redis_answers, servers.PrivateRedis),
+    ("FANFLOW_TEST_MYSQL", servers.DEFAULT_MYSQL, servers.mysql_answers, servers.PrivateMariaDB),
+    ("FANFLOW_TEST_RABBITMQ", servers.DEFAULT_RABBITMQ, servers.rabbitmq_answers, servers.PrivateRabbitMQ),
 )
 
 
