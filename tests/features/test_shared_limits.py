@@ -1,0 +1,140 @@
+from collections import Counter
+
+import pytest
+
+from fanflow import Limit, RetryAfter, RunNotCompleted, context, gather, step
+from tests.behaviour.jobs import status_of
+from tests.features.jobs import submit
+
+MINUTE = 61
+"""A window of 60 s, and the margin that is added to it."""
+
+
+@pytest.fixture(params=["sync", "async"])
+def limited(request, probe):
+    """Makes a step that logs its input and then calls `then`."""
+
+    def make(limit, then=lambda word: None, name="call", **options):
+        def call(word: str) -> str:
+            probe.record(word)
+            then(word)
+            return word
+
+        async def call_later(word: str) -> str:
+            return call(word)
+
+        return step(name=name, limit=limit, **options)(call if request.param == "sync" else call_later)
+
+    return make
+
+
+def per_minute(rate):
+    return Limit("api", rate=rate, per=60, key=lambda word: word[0])
+
+
+def postpone_once(probe):
+    def then(word):
+        if word == "a0" and probe.first_time("postponed"):
+            raise RetryAfter(600)
+
+    return then
+
+
+def test_a_rate_holds_across_runs_and_steps_and_waiting_uses_no_attempt(env, limited, probe):
+    one, other = limited(per_minute(3)), limited(per_minute(3), name="other")
+    runs = [submit(env, lambda: gather(one.for_each(["a"] * 3), other.for_each(["a"]))) for _ in range(2)]
+    counts = [len(probe.values())]
+    for seconds in (50, MINUTE - 50):
+        env.advance_time(seconds)
+        counts.append(len(probe.values()))
+    assert counts[:2] == [3, 3]
+    assert 3 < counts[2] <= 6
+    env.drain(skip_time=True)
+    assert [run.result() for run in runs] == [[["a"] * 3, ["a"]]] * 2
+    assert {each.attempts for run in runs for each in run.steps() if each.fan_out} == {1}
+
+
+@pytest.mark.parametrize("cap", [None, 2])
+def test_an_exhausted_key_does_not_hold_up_other_keys(env, limited, probe, cap):
+    words = ["a"] * 30 + ["b", "c", "b"]
+    run = submit(env, lambda: limited(per_minute(2)).for_each(words, max_parallel=cap))
+    assert Counter(probe.values()) == {"a": 2, "b": 2, "c": 1}
+    assert run.progress("call").running == 0
+    env.drain(skip_time=True)
+    assert (run.result(), len(probe.values())) == (words, len(words))
+
+
+def test_a_plain_step_waits_for_its_limit_and_status_says_so(env, limited):
+    call = limited(per_minute(1))
+    run = submit(env, lambda: call.do(call.do("a")))
+    assert "limit" in run.status().waiting_for[0]
+    env.advance_time(MINUTE)
+    assert run.result() == "a"
+
+
+def test_permits_are_given_back_after_success_and_failure(env, limited):
+    call = limited(Limit("pool", concurrency=1), then=int, max_attempts=2, backoff=0)
+    run = submit(env, lambda: call.try_each(["1", "x", "2", "y", "3"]))
+    assert [outcome.value for outcome in run.result()] == ["1", None, "2", None, "3"]
+
+
+def test_waiting_items_obey_pause_and_cancel(env, limited, probe):
+    run = submit(env, lambda: limited(per_minute(1)).for_each(["a"] * 4))
+    run.pause()
+    env.advance_time(MINUTE)
+    assert len(probe.values()) == 1
+    run.resume()
+    env.drain()
+    run.cancel()
+    env.advance_time(MINUTE)
+    assert (len(probe.values()), run.progress("call").cancelled) == (2, 2)
+
+
+def test_waiting_items_meet_the_deadline_and_are_retried(env, limited, probe):
+    run = submit(env, lambda: limited(per_minute(2)).for_each(["a"] * 4), deadline=50)
+    env.advance_time(MINUTE)
+    assert run.status().error_kind == "deadline"
+    run.retry()
+    assert (run.result(), len(probe.values())) == (["a"] * 4, 4)
+
+
+def test_a_draining_failure_does_not_wait_for_higher_items_at_the_limit(env, limited):
+    call = limited(per_minute(1), then=int, max_attempts=1)
+    run = submit(env, lambda: call.for_each(["1", "1", "x", "1"], on_item_failure="drain"))
+    env.drain(skip_time=True)
+    assert (run.status().state, run.output("call[1]")) == ("failed", "1")
+
+
+def test_retry_after_holds_back_its_whole_key_and_uses_no_attempt(env, limited, probe):
+    call = limited(per_minute(100), then=postpone_once(probe), max_attempts=1)
+    first = submit(env, lambda: call.do("a0"))
+    second = submit(env, lambda: call.for_each(["a1", "b0"]))
+    env.advance_time(590)
+    assert probe.values() == ["a0", "b0"]
+    env.advance_time(15)
+    assert (first.result(), second.result()) == ("a0", ["a1", "b0"])
+    assert status_of(first, "call").attempts == 1
+
+
+def test_retry_after_without_a_limit_delays_only_its_item(env, limited, probe):
+    run = submit(env, lambda: limited(None, then=postpone_once(probe), max_attempts=1).for_each(["a0", "a1"]))
+    assert probe.values() == ["a0", "a1"]
+    env.advance_time(600)
+    assert run.result() == ["a0", "a1"]
+
+
+def test_more_than_100_postponements_are_a_failure(env, probe):
+    @step(max_attempts=1)
+    def never() -> None:
+        probe.record(context().attempt)
+        raise RetryAfter(0)
+
+    run = submit(env, lambda: never.do())
+    env.drain(skip_time=True)
+    assert (run.status().state, probe.values()) == ("failed", [1] * 101)
+
+
+def test_a_key_that_is_not_text_fails_its_item_with_advice(env, limited):
+    run = submit(env, lambda: limited(Limit("api", rate=1, key=len), max_attempts=1).do("a"))
+    with pytest.raises(RunNotCompleted, match=r"str\(\)"):
+        run.result()
