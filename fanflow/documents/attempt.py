@@ -12,9 +12,9 @@ from fanflow.documents.paths import Context, overlap, read
 from fanflow.documents.program import Program
 from fanflow.documents.shape import input_as_written
 from fanflow.documents.state import State
-from fanflow.errors import Cancelled, DatabaseUnavailable, RetryAfter
+from fanflow.errors import Cancelled, RetryAfter
 
-_FOR_THE_ENGINE = (Cancelled, RetryAfter, DatabaseUnavailable)
+_FOR_THE_ENGINE = (Cancelled, RetryAfter)
 
 
 class Attempt:

@@ -28,6 +28,9 @@ _FAILURES_OF_THE_SERVICE = ("HTTP_ERROR", "TIMEOUT_ERROR", "IO_ERROR", "DESERIAL
 
 
 def _normalised(written: dict[str, Any]) -> dict[str, Any]:
+    for key in ("connector", "merge_path", "topic"):
+        if written.get(key, "") is None:
+            raise ValueError(f"{key} cannot be null")
     for name in written.get("headers", ()):
         if fault := fault_in_header_name(name):
             raise ValueError(fault)

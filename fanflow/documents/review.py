@@ -43,9 +43,8 @@ class Review:
         handler = None if self.handlers is None else self.handlers.get(name)
         if self.handlers is not None and handler is None:
             advice = suggest(name, [*self.handlers, *shape.BUILT_IN_INPUTS])
-            yield Issue(
-                "UNKNOWN_FUNCTION", "function.name", task.id, f"no handler is named {name!r}; {advice}"
-            )
+            message = f"no handler is named {name!r}, in handlers= or --handlers; {advice}"
+            yield Issue("UNKNOWN_FUNCTION", "function.name", task.id, message)
         if isinstance(given, shape.ConnectorInput):
             connector = given.connector
             if (

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from hashlib import sha256
 from time import time
@@ -20,7 +20,7 @@ from fanflow.documents.program import Program
 from fanflow.documents.secrets import Secrets
 from fanflow.documents.state import State, first_state, retained
 from fanflow.documents.tracing import assemble_trace
-from fanflow.errors import Failed, Permanent
+from fanflow.errors import DatabaseUnavailable, Failed, Permanent, RetryAfter
 from fanflow.graph.directives import Continue, Stop
 from fanflow.graph.future import Future
 from fanflow.graph.outcome import Outcome
@@ -32,6 +32,7 @@ FIRST_NODE = "document:start"
 
 _KEPT_PROGRAMS = 32
 _LONGEST_NAME = 150
+_WAIT_FOR_THE_DATABASE = 1.0
 _chain = Chain()
 
 
@@ -87,7 +88,7 @@ class Runner:
     def _program(self, digest: str, definition: str | None = None) -> Program:
         if program := self._programs.get(digest):
             return program
-        program = Program(definition or context().run.input(FIRST_NODE), self._secrets)
+        program = Program(definition or _read(context().run.input, FIRST_NODE), self._secrets)
         with self._lock:
             self._programs[digest] = program
             if len(self._programs) > _KEPT_PROGRAMS:
@@ -164,8 +165,15 @@ class Runner:
 
 
 def _read_link(node: str) -> str:
-    link: str = context().run.output(node)
-    return link
+    return _read(context().run.output, node)
+
+
+def _read(read: Callable[[str], str], node: str) -> str:
+    try:
+        return read(node)
+    except DatabaseUnavailable:
+        # It is no fault of the handler's, so it must not be recorded as the outcome of a call.
+        raise RetryAfter(_WAIT_FOR_THE_DATABASE) from None
 
 
 def _load(place: Place) -> Loaded:

@@ -19,7 +19,7 @@ from fanflow.documents.runner import Runner
 from fanflow.documents.secrets import Secrets
 from fanflow.documents.structure import explain
 from fanflow.documents.values import dump, find_flaw
-from fanflow.errors import BuildError
+from fanflow.errors import BuildError, UnknownStep
 from fanflow.graph.future import Future, current_draft
 from fanflow.graph.options import checked_name
 from fanflow.graph.step import Step
@@ -85,9 +85,15 @@ class Documents(Workflow[Callable[[Any], Future[Message]]]):
             if flaw := find_flaw(message):
                 raise BuildError(f"the input of {name!r} {flaw}")
             # Only a registered workflow is asked for the partial result of its failed run.
-            current_draft(name).registry.require_workflow(self)
+            try:
+                current_draft(name).registry.require_workflow(self)
+            except UnknownStep:
+                raise UnknownStep(
+                    f"{self!r} is not registered; add it, or its module, to include=[...]"
+                ) from None
             return runner.add_first_node(definition, message)
 
+        run_documents.__module__, run_documents.__qualname__ = __package__, f"Documents({name!r})"
         super().__init__(run_documents, name=name)
 
     def partial_result(self, run: "Run[Any]", details: Any) -> Message | None:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fanflow import Future, RunNotCompleted, step, workflow
+from fanflow import DatabaseUnavailable, Future, Run, RunNotCompleted, step, workflow
 from fanflow.documents import Documents, Message, handler, runner
 from fanflow.documents.chain import Chain
 from fanflow.testing import Environment
@@ -153,6 +153,34 @@ def test_a_process_that_remembers_nothing_reads_the_same_state(fanflow_env, monk
     given = {"data": {"queue": list(range(100, 2100))}}
     message = finish(fanflow_env, [document(copy, drop, loop={"max": 30, "counter": "n"})], given)
     assert message.data == {"queue": list(range(130, 2100)), "done": list(range(100, 130))}
+
+
+def test_a_database_that_drops_out_before_a_call_does_not_fail_it(fanflow_env, monkeypatch):
+    def drop_out(run, node):
+        monkeypatch.undo()
+        raise DatabaseUnavailable
+
+    monkeypatch.setattr(Chain, "_remember", lambda *arguments: None)
+    monkeypatch.setattr(Run, "output", drop_out)
+    run = fanflow_env.run(Documents([document(task("t", "put", ECHO))], handlers=[put]), {})
+    assert run.status().state == "running"
+    fanflow_env.advance_time(2)
+    assert trail(run.result(), "status") == [("t", 200)]
+
+
+def test_async_calls_overlap_up_to_the_cap(fanflow_env):
+    barrier, running, most = asyncio.Barrier(3), set(), []
+
+    @handler("meet", timeout=10)
+    async def meet(call, input):
+        running.add(call.element_index)
+        await barrier.wait()
+        most.append(len(running))
+        running.remove(call.element_index)
+
+    fan_out = task("t", "meet", for_each=each(limit=3))
+    message = finish(fanflow_env, [document(fan_out)], {"data": {"items": [0] * 9}}, [meet])
+    assert (message.errors, max(most)) == ([], 3)
 
 
 def test_stored_bytes_grow_no_faster_than_the_sweeps(sqlite_url):

@@ -8,7 +8,7 @@ from datetime import date
 import pytest
 from pydantic import BaseModel
 
-from fanflow import BuildError, Permanent, step
+from fanflow import BuildError, Fanflow, Permanent, UnknownStep, step
 from fanflow.documents import Call, Documents, HandlerError, handler
 from tests.documents.writing import assign, codes, document, each, finish, task, trail, var
 
@@ -45,6 +45,20 @@ def test_the_message_has_the_shape_of_the_format(fanflow_env):
 def test_a_wrong_input_is_refused_at_submit(input, fanflow_env):
     with pytest.raises(BuildError, match="input"):
         fanflow_env.run(Documents([document(count())]), input)
+
+
+@pytest.mark.parametrize("levels", [101, 50_000])
+def test_a_deeply_nested_input_is_refused_at_submit(levels, fanflow_env):
+    payload = []
+    for _ in range(levels):
+        payload = [payload]
+    with pytest.raises(BuildError, match="input"):
+        fanflow_env.run(Documents([document(count())]), {"payload": payload})
+
+
+def test_documents_that_are_not_included_are_refused_at_submit(sqlite_url):
+    with pytest.raises(UnknownStep, match="'flow'> is not registered"):
+        Fanflow(database_url=sqlite_url).validate(Documents([document(count())]), {})
 
 
 @pytest.mark.parametrize(
