@@ -11,7 +11,7 @@ from benchmarks.measure import Seconds, warm_up
 from benchmarks.systems import SYSTEMS, start_system
 from benchmarks.workloads import WORKLOADS, Goal, Results, Workload
 from tests.support.process import is_setting
-from tests.support.servers import PrivateRedis
+from tests.support.servers import BROKERS, DATABASES, PrivateRedis
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -19,6 +19,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", metavar="workload", help=f"from: {', '.join(WORKLOADS)}")
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, help="default: fanflow and its peers")
     parser.add_argument("--repeat", type=int, default=3, metavar="N", help="timings per median (default: 3)")
+    parser.add_argument("--database", choices=DATABASES, default="postgresql", help="fanflow's database")
+    parser.add_argument(
+        "--broker", choices=BROKERS, default="redis", help="fanflow's broker; peers use Redis"
+    )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
@@ -27,8 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def time_system(system: str, workload: Workload, repeat: int) -> Seconds:
-    with PrivateRedis() as redis, start_system(system, redis.url, workload.processes) as submit:
+def time_system(system: str, workload: Workload, repeat: int, **servers: str) -> Seconds:
+    with PrivateRedis() as redis, start_system(system, redis.url, workload.processes, **servers) as submit:
         warm_up(submit, workload.processes)
         return workload.measure(submit, repeat)
 
@@ -62,6 +66,8 @@ def main() -> int:
     for variable in filter(is_setting, list(os.environ)):
         del os.environ[variable]
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+    servers = {"database": arguments.database, "broker": arguments.broker}
+    print(f"fanflow on {arguments.database} and {arguments.broker}")
     verdicts = []
     for name in arguments.workloads or WORKLOADS:
         workload = WORKLOADS[name]
@@ -69,9 +75,12 @@ def main() -> int:
         results: Results = {}
         for system in ("fanflow", *workload.peers):
             if system in (arguments.systems or SYSTEMS):
-                results[system] = time_system(system, workload, arguments.repeat)
+                its_servers = servers if system == "fanflow" else {}
+                results[system] = time_system(system, workload, arguments.repeat, **its_servers)
                 show_times(system, workload, results[system])
-        verdicts += [judge(goal, results) for goal in workload.goals]
+        # The goals are set for the default servers.
+        if servers == {"database": "postgresql", "broker": "redis"}:
+            verdicts += [judge(goal, results) for goal in workload.goals]
     return 0 if all(verdicts) else 1
 
 

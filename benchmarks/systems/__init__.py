@@ -24,7 +24,7 @@ SYSTEMS = {
 }
 
 
-def start_system(name: str, redis_url: str, processes: int) -> AbstractContextManager[Submit]:
+def start_system(name: str, redis_url: str, processes: int, **servers: str) -> AbstractContextManager[Submit]:
     """Workers for the length of a `with` block, and the function that gives them a job."""
     module, _, function = SYSTEMS[name].partition(":")
-    return getattr(import_module(f"{__name__}.{module}"), function)(redis_url, processes)
+    return getattr(import_module(f"{__name__}.{module}"), function)(redis_url, processes, **servers)

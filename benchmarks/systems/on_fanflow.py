@@ -1,4 +1,4 @@
-"""fanflow with its default settings, on a new PostgreSQL database."""
+"""fanflow with its default settings, on a new database."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,13 @@ from benchmarks.job import Job, square
 from benchmarks.systems import Submit
 from fanflow import Future, step, workflow
 from tests.support.cluster import Cluster
-from tests.support.servers import connect_postgres, fresh_postgres_database
+from tests.support.servers import BROKER_SETTINGS, BROKERS, DATABASES
+from tests.support.statements import connect
+
+_DURABILITY = {
+    "postgresql": ("SHOW fsync", "SHOW synchronous_commit"),
+    "mysql": ("SELECT @@innodb_flush_log_at_trx_commit",),
+}
 
 
 @step
@@ -47,18 +53,21 @@ def sum_of_squares(job: Job) -> Future[int]:
 
 
 @contextmanager
-def start(redis_url: str, processes: int) -> Iterator[Submit]:
+def start(
+    redis_url: str, processes: int, database: str = "postgresql", broker: str = "redis"
+) -> Iterator[Submit]:
     # The Redis is private, so the broker needs no key prefix, and runs as it does for the peers.
-    settings = {"broker_transport_options": {}}
-    with fresh_postgres_database() as database_url:
-        _require_durable_commits(database_url)
-        with Cluster([__name__], database_url, redis_url, celery_settings=settings) as cluster:
+    settings = {"broker_transport_options": {}, **BROKER_SETTINGS.get(broker, {})}
+    broker_url = redis_url if broker == "redis" else BROKERS[broker]()
+    with DATABASES[database]() as url:
+        _require_durable_commits(url)
+        with Cluster([__name__], url, broker_url, celery_settings=settings, redis_url=redis_url) as cluster:
             cluster.start_worker(concurrency=processes)
             yield lambda job: cluster.flow.submit(sum_of_squares, job)
 
 
 def _require_durable_commits(database_url: str) -> None:
-    with connect_postgres(database_url) as connection:
-        for setting in ("fsync", "synchronous_commit"):
-            if connection.execute(f"SHOW {setting}").fetchone() == ("off",):
-                raise SystemExit(f"PostgreSQL has {setting} off, which would flatter fanflow. Turn it on.")
+    with connect(database_url) as connection:
+        for query in _DURABILITY.get(connection.dialect.name, ()):
+            if connection.exec_driver_sql(query).scalar() in ("off", 0, 2):
+                raise SystemExit(f"`{query}` says that commits are not durable, which would flatter fanflow.")

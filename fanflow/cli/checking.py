@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from fanflow.cli import parameters
+from fanflow.cli.deploying import check_live
 from fanflow.cli.documents import declared_in, handlers_option, is_document
 from fanflow.cli.exits import Exit
 from fanflow.cli.printing import note, print_json, printable, stdout_to_stderr
@@ -17,11 +18,21 @@ from fanflow.mermaid import Chart, chart_of_plan
 
 
 @click.command()
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("files", metavar="[FILE]...", nargs=-1, type=click.Path(path_type=Path))
+@click.option("--live", is_flag=True, help="Check that the code of --app can finish the unfinished runs.")
 @handlers_option
 @parameters.json_option
-def check(files: tuple[Path, ...], handlers: str | None, as_json: bool) -> None:
-    """Print every problem of JSON documents, with its path."""
+def check(files: tuple[Path, ...], live: bool, handlers: str | None, as_json: bool) -> None:
+    """Print every problem of JSON documents, or of a deploy."""
+    if live == bool(files) or (live and handlers):
+        raise click.UsageError("Give either the documents to check, or --live alone.")
+    if live:
+        check_live(as_json)
+    else:
+        _check_documents(files, handlers, as_json)
+
+
+def _check_documents(files: tuple[Path, ...], handlers: str | None, as_json: bool) -> None:
     from fanflow.documents import loading
 
     review = loading.review_against(**declared_in(handlers))

@@ -15,6 +15,7 @@ class Exit(IntEnum):
     NOT_FOUND = 4
     WRONG_STATE = 5
     DATABASE = 6
+    NOT_READY = 7
     TIMED_OUT = 124
     INTERRUPTED = 130
 

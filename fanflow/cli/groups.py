@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from fanflow.cli import checking, control, looking, starting, upkeep
+from fanflow.cli import answering, checking, control, deploying, looking, starting, upkeep
 from fanflow.cli.exits import Exit, Failure
 from fanflow.cli.parameters import text
 from fanflow.cli.target import Target, import_app
@@ -30,11 +30,14 @@ COMMANDS = (
     control.resume,
     control.cancel,
     control.retry,
+    answering.rerun_failed,
+    answering.signal,
     checking.check,
     checking.graph,
     upkeep.worker,
     upkeep.migrate,
     upkeep.purge,
+    deploying.doctor,
 )
 
 

@@ -30,7 +30,7 @@ def count_rows(database_url: str) -> int:
 
 @contextmanager
 def count_statements() -> Iterator[list[None]]:
-    """A list that grows with each `execute` of any driver's cursor on this thread.
+    """A list that grows with each statement that this thread gives to a driver.
 
     SQLAlchemy's events would miss what is sent through a raw connection.
     """
@@ -43,6 +43,8 @@ def count_statements() -> Iterator[list[None]]:
             name = getattr(argument, "__qualname__", "") if event == "c_call" else ""
         if name.endswith("Cursor.execute"):
             calls.append(None)
+        elif name == "Pipeline.send":  # It goes straight to libpq.
+            calls.extend(None for each in frame.f_locals["commands"] for _ in each.parameter_rows)
 
     previous = sys.getprofile()
     sys.setprofile(watch)

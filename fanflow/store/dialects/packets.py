@@ -93,7 +93,8 @@ class Packets:
     def _through_variables(self, sql: str, values: Sequence[Any]) -> Iterator[str]:
         """Send long texts ahead in pieces, so that the limit is on each value, however it is escaped."""
         fill, piece = self._cursor.mogrify, self._room // 5
-        spelled, variables = [], []
+        spelled: list[str] = []
+        variables: list[str] = []
         for value in values:
             if isinstance(value, str) and len(value) > _HEADROOM:
                 check_size("A value", _size(value), self._limit)

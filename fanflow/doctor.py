@@ -1,0 +1,80 @@
+"""An examination of an installation. It changes nothing, and one fault does not hide the next."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from redis import RedisError
+
+from fanflow.client import Fanflow
+from fanflow.errors import FanflowError
+from fanflow.runtime import celery_health
+from fanflow.runtime.celery_health import Level, Verdict
+from fanflow.store.queries import unfinished
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    check: str
+    level: Level
+    message: str
+
+
+def examine(flow: Fanflow, timeout: float = 2) -> list[Finding]:
+    """Workers have `timeout` seconds to say which queues they serve."""
+    findings = _named("database", _database(flow))
+    if flow.app is None:
+        return [*findings, Finding("celery", "skipped", "Give --app to check the broker and the workers.")]
+    findings += _named("redis", _redis(flow))
+    default = celery_health.default_queue(flow.app)
+    steps = [step for key in flow.registry.step_keys() if (step := flow.registry.find(*key))]
+    queues = {step.queue or default for step in steps}
+    with suppress(FanflowError):  # The database's own finding says why.
+        queues |= {queue or default for queue in flow.database.read(unfinished.queues)}
+    prioritised = {step.queue or default for step in steps if step.priority is not None}
+    harmful = _named("settings", celery_health.harmful_settings(flow.app, queues, prioritised))
+    findings += _broker_and_workers(flow, queues or {default}, timeout)
+    return findings + (harmful or [Finding("settings", "ok", "No harmful Celery setting was found.")])
+
+
+def _named(check: str, verdicts: Iterable[Verdict]) -> list[Finding]:
+    return [Finding(check, level, message) for level, message in verdicts]
+
+
+def _database(flow: Fanflow) -> Iterator[Verdict]:
+    database = flow.database
+    try:
+        database.read(unfinished.queues)
+    except FanflowError as error:
+        yield "error", str(error)
+        return
+    largest = database.dialect.largest_value
+    limit = "" if largest is None else f" Its max_allowed_packet limits a value to {largest:,} bytes."
+    yield "ok", f"{database} has the schema that this release needs.{limit}"
+
+
+def _redis(flow: Fanflow) -> Iterator[Verdict]:
+    try:
+        client = flow.engine.board.client
+        assert client is not None, "a flow with an app has a Redis"
+        client.eval("return 1", 0)
+    except FanflowError as error:
+        yield "error", str(error)
+    except RedisError as error:
+        yield "error", f"Cannot use Redis: {error} Check that it is running and that redis_url is right."
+    else:
+        yield "ok", "Redis answers and runs scripts."
+
+
+def _broker_and_workers(flow: Fanflow, queues: set[str], timeout: float) -> list[Finding]:
+    where = "the broker"
+    try:
+        with celery_health.broker_connection(flow.app) as connection:
+            # A password can also stand in the query.
+            where = connection.as_uri().partition("?")[0]
+            connection.ensure_connection(max_retries=0)
+            served = celery_health.consumers(flow.app, connection, flow.settings.namespace, queues, timeout)
+            return [Finding("broker", "ok", f"{where} answers."), *_named("queues", served)]
+    except Exception as error:  # Each transport has errors of its own.
+        message = f"Cannot use {where}: {error}. Check that it is running and that broker_url is right."
+        return [Finding("broker", "error", message), Finding("queues", "skipped", "It needs the broker.")]

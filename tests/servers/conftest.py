@@ -1,0 +1,3 @@
+from tests.behaviour.conftest import journal, new_cluster, stack
+
+__all__ = ["journal", "new_cluster", "stack"]

@@ -1,0 +1,211 @@
+"""Where MariaDB and MySQL differ: collations, the packet limit, and counts of rows."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from sqlalchemy import make_url
+
+from fanflow import Fanflow, Future, PayloadTooLarge, RunNotCompleted, step, wait_for, workflow
+from fanflow.graph.builder import build, build_job
+from fanflow.store.transitions import submitting
+from fanflow.testing import Environment
+from tests.support import servers
+from tests.support.statements import count_statements
+
+PACKET = 256 * 1024
+
+
+@step
+def length(text: str) -> int:
+    return len(text)
+
+
+@step
+def text_of(size: int) -> str:
+    return "x" * size
+
+
+@step
+def same(text: str) -> str:
+    return text
+
+
+@step
+def lengths(texts: list[str]) -> int:
+    return sum(map(len, texts))
+
+
+@step
+def many_texts(size: int) -> Iterator[str]:
+    yield from ["x" * size] * 300
+
+
+@step
+def measure(text: str) -> None:
+    assert text
+
+
+@workflow
+def collected(sizes: list[int]) -> Future[int]:
+    return lengths.do(text_of.for_each(sizes))
+
+
+@workflow
+def generated(size: int) -> Future[None]:
+    return measure.for_each(many_texts.do(size))
+
+
+@workflow
+def doubled(text: str) -> Future[int]:
+    return length.do(text * 2)
+
+
+@workflow
+def parent(size: int) -> Future[int]:
+    return doubled.do(text_of.do(size))
+
+
+@workflow
+def signalled() -> Future[str]:
+    return wait_for("text", str)
+
+
+@pytest.fixture(scope="module")
+def small_packets():
+    server = servers.PrivateMariaDB(f"--max-allowed-packet={PACKET}")
+    with server, servers.fresh_mysql_database(server.url) as url:
+        with Fanflow(None, database_url=url) as flow:
+            flow.migrate()
+        yield url
+
+
+@pytest.fixture
+def env(small_packets):
+    keywords = {"namespace": servers.unique_name(), "input_bytes": None, "output_bytes": None}
+    with Environment(database_url=small_packets, include=[__name__], **keywords) as env:
+        yield env
+
+
+def finish(env, run):
+    env.drain()
+    return run.result(timeout=0)
+
+
+def test_keys_tags_and_namespaces_match_exactly(database_url):
+    spellings = ["order", "Order", "order ", "ordér", "😀", "😁"]
+    with Environment(database_url=database_url, include=[__name__], namespace="shop") as env:
+        runs = [env.flow.enqueue(same, each, key=each, tags=[each]) for each in spellings]
+        assert [finish(env, run) for run in runs] == spellings
+        assert [env.flow.runs(tags=[each]) for each in spellings] == [[run] for run in runs]
+        assert env.flow.runs(workflow="SAME") == []
+    with Fanflow(None, database_url=database_url, namespace="Shop") as other:
+        assert other.runs() == []
+
+
+@pytest.mark.parametrize("character", ["x", "'", "\\", "😀", "%s"])
+def test_a_value_near_the_packet_limit_is_stored_however_it_must_be_escaped(env, character):
+    # A step's input is stored as JSON inside JSON, where a backslash takes four bytes.
+    text = character * (PACKET // (4 if character == "\\" else len(character.encode())) - 200)
+    assert finish(env, env.flow.enqueue(same, text)) == text
+
+
+def test_an_input_over_the_packet_limit_is_refused_and_leaves_no_run(env):
+    with pytest.raises(PayloadTooLarge, match="max_allowed_packet"):
+        env.flow.enqueue(length, "x" * PACKET, key="once")
+    assert env.flow.runs() == []
+    assert finish(env, env.flow.enqueue(length, "x", key="once")) == 1
+
+
+@pytest.mark.parametrize(
+    ("job", "input"),
+    [
+        (collected, [1, PACKET]),
+        (collected, [PACKET // 2] * 3),
+        (parent, PACKET * 3 // 4),
+        (generated, PACKET),
+    ],
+    ids=["an item's output", "collected outputs", "a child's input", "a generator's element"],
+)
+def test_a_value_over_the_packet_limit_fails_its_run_and_no_other(env, job, input):
+    run, other = env.flow.submit(job, input), env.flow.enqueue(length, "x")
+    with pytest.raises(RunNotCompleted, match=r"PayloadTooLarge.*max_allowed_packet"):
+        finish(env, run)
+    assert (run.status().error_kind, other.result(timeout=0)) == ("permanent", 1)
+
+
+def test_a_signal_over_the_packet_limit_is_refused_and_a_later_one_taken(env):
+    run = env.flow.submit(signalled)
+    with pytest.raises(PayloadTooLarge, match="max_allowed_packet"):
+        run.signal("text", "x" * PACKET)
+    assert run.signal("text", "short")
+    assert finish(env, run) == "short"
+
+
+def test_batches_larger_than_a_packet_are_split(env):
+    runs = env.flow.enqueue_many(length, ["x" * 20_000] * 40)
+    assert [finish(env, run) for run in runs] == [20_000] * 40
+    run = env.flow.submit(generated, 5_000)
+    assert finish(env, run) is None
+    assert run.progress("measure").completed == 300
+
+
+def test_a_thousand_items_take_few_round_trips(env):
+    run = env.flow.submit(collected, [1] * 1_000)
+    with count_statements() as sent:
+        assert finish(env, run) == 1_000
+    assert 0 < len(sent) < 100
+
+
+def test_racing_migrations_all_succeed(mysql_url):
+    def migrate(_):
+        with Fanflow(None, database_url=mysql_url.replace("mysql:", "mariadb:")) as flow:
+            flow.migrate()
+            return flow.runs()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(migrate, range(3))) == [[]] * 3
+
+
+def test_a_migration_that_was_cut_short_is_finished_by_the_next(mysql_url):
+    with Fanflow(None, database_url=mysql_url) as flow:
+        flow.migrate()
+    with servers.connect_mysql(mysql_url) as connection:
+        connection.query("DELETE FROM fanflow_schema_version")
+        connection.query("DROP TABLE fanflow_signals")
+        connection.query("DROP INDEX fanflow_runs_once ON fanflow_runs")
+    with Fanflow(None, database_url=mysql_url, include=[__name__]) as flow:
+        flow.migrate()
+        assert flow.enqueue(length, "x", key="once") == flow.enqueue(length, "x", key="once")
+
+
+@pytest.fixture(params=["pymysql", "MySQLdb"])
+def callers(request, small_packets):
+    """A connection as an application has it: repeatable read, and one statement at a time."""
+    driver = pytest.importorskip(request.param, reason="mysqlclient needs a compiler, so it is optional")
+    login = make_url(small_packets).translate_connect_args(username="user")
+    with closing(driver.connect(**login, charset="utf8mb4")) as connection:
+        yield connection
+
+
+def submit_on(connection, env, plan, key):
+    submission = submitting.Submission(submitting.new_run_id(), plan, 1_000, None, 60, key)
+    return env.flow.database.change_on(connection.cursor(), submitting.submit, [submission])[0][0]
+
+
+def test_a_callers_transaction_sees_a_key_taken_after_its_snapshot(env, callers):
+    callers.cursor().execute("SELECT COUNT(*) FROM fanflow_runs")
+    first = env.flow.enqueue(length, "x", key="once")
+    assert submit_on(callers, env, build_job(length, "x", env.flow.registry), "once") == first.id
+
+
+def test_a_refusal_in_a_callers_transaction_keeps_what_came_before_and_no_half_run(env, callers):
+    kept = submit_on(callers, env, build_job(same, text := "'😀" * (PACKET // 6), env.flow.registry), "a")
+    with pytest.raises(PayloadTooLarge):
+        submit_on(callers, env, build(doubled, "x" * (PACKET * 3 // 4), env.flow.registry), "b")
+    assert env.flow.runs() == []
+    callers.commit()
+    assert [run.id for run in env.flow.runs()] == [kept]
+    env.advance_time(60)
+    assert finish(env, env.flow.run(kept)) == text
