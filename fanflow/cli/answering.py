@@ -1,0 +1,49 @@
+"""The commands by which a person answers a run: a signal for a wait, or another go at failed items."""
+
+import json
+
+import click
+
+from fanflow.cli.exits import Exit, Failure
+from fanflow.cli.parameters import json_option, read_input, run_argument, text
+from fanflow.cli.printing import print_json
+from fanflow.cli.target import find_run
+
+
+@click.command()
+@run_argument
+@click.argument("name", type=text)
+@click.argument("value", default="null", type=text)
+@json_option
+def signal(run_id: str, name: str, value: str, as_json: bool) -> None:
+    """Give a run's wait its value: JSON, @file, or - for standard input."""
+    try:
+        parsed = json.loads(read_input(value))
+    except (ValueError, RecursionError) as error:
+        raise Failure(f"The value is not JSON: {error}. Text needs its quotes, as in '\"yes\"'.") from error
+    run = find_run(run_id)
+    if not run.signal(name, parsed):
+        raise Failure(
+            f"The signal {name!r} came too late: run {run.id} has had one, or no longer waits for it. "
+            "Its steps show which.",
+            Exit.WRONG_STATE,
+        )
+    if as_json:
+        print_json({"signalled": name})
+    else:
+        click.echo(f"Sent {name!r} to run {run.id}.")
+
+
+@click.command("rerun-failed")
+@run_argument
+@click.argument("node", type=text)
+@click.argument("items", metavar="[INDEX]...", nargs=-1, type=click.IntRange(0))
+@json_option
+def rerun_failed(run_id: str, node: str, items: tuple[int, ...], as_json: bool) -> None:
+    """Run a try_each's failed items again, and all that follows it."""
+    run = find_run(run_id)
+    count = run.rerun_failed(node, items or None)
+    if as_json:
+        print_json({"reopened": count})
+    else:
+        click.echo(f"Reopened {count:,} failed {'item' if count == 1 else 'items'} of run {run.id}.")
