@@ -1,5 +1,6 @@
 """Where MariaDB and MySQL differ: collations, the packet limit, and counts of rows."""
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -9,12 +10,17 @@ from sqlalchemy import make_url
 
 from fanflow import Fanflow, Future, PayloadTooLarge, RunNotCompleted, step, wait_for, workflow
 from fanflow.graph.builder import build, build_job
+from fanflow.store.change import Change
+from fanflow.store.rows import node_id_of
 from fanflow.store.transitions import submitting
+from fanflow.store.transitions.permits import take_permits
 from fanflow.testing import Environment
 from tests.support import servers
 from tests.support.statements import count_statements
+from tests.support.waiting import wait_until
 
 PACKET = 256 * 1024
+LOCK_WAITS = "SHOW STATUS LIKE 'Innodb_row_lock_current_waits'"
 
 
 @step
@@ -156,6 +162,29 @@ def test_a_thousand_items_take_few_round_trips(env):
     with count_statements() as sent:
         assert finish(env, run) == 1_000
     assert 0 < len(sent) < 100
+
+
+def test_a_run_is_locked_before_its_node_and_the_clock_read_after_the_wait(env, small_packets):
+    run = env.flow.enqueue(length, "x")
+    node = node_id_of(run.id, "length")
+    with ThreadPoolExecutor(1) as pool, servers.connect_mysql(small_packets) as rival:
+        (cursor := rival.cursor()).execute("BEGIN")
+        cursor.execute("SELECT id FROM fanflow_runs WHERE id = %s FOR UPDATE", [run.id])
+        waiting = pool.submit(env.flow.database.change, lambda tx: Change.of_node(tx, node).now)
+        wait_until(lambda: cursor.execute(LOCK_WAITS) and cursor.fetchone()[1] != "0", "the wait")
+        assert cursor.execute("SELECT id FROM fanflow_nodes WHERE id = %s FOR UPDATE NOWAIT", [node]) == 1
+        released_at = time.time()
+        rival.commit()
+        assert waiting.result().result - env.flow.database.clock_shift >= released_at - 1e-5
+
+
+def test_taking_a_permit_waits_for_no_other_lease(env, small_packets):
+    with servers.connect_mysql(small_packets) as rival:
+        rival.query("INSERT INTO fanflow_leases VALUES (1, 1, '', 0, 0, '[]', 0, 0, 1e12)")
+        assert env.flow.database.change(take_permits, 7, 2, 1, [0]).result == {0}
+        rival.begin()
+        rival.query("UPDATE fanflow_leases SET sequence = 1 WHERE id = 1")
+        assert env.flow.database.change_unless_busy(take_permits, 7, 2, 2, [0, 1]).result == {0}
 
 
 def test_racing_migrations_all_succeed(mysql_url):

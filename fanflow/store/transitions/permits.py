@@ -7,13 +7,15 @@ from itertools import count, islice
 from sqlalchemy import bindparam, delete, exists, select
 
 from fanflow.store.dialects.base import Dialect, parameters_for
-from fanflow.store.sql import Statement
+from fanflow.store.sql import Statement, among
 from fanflow.store.tables import leases, permits
 from fanflow.store.transaction import Transaction
 
 _OF_SCOPE = permits.c.scope == bindparam("scope")
-_DROP_VOID = Statement(delete(permits).where(_OF_SCOPE, ~exists().where(leases.c.id == permits.c.lease_id)))
-_TAKEN = Statement(select(*permits.c["number", "lease_id", "position"]).where(_OF_SCOPE))
+# Asked here and not in the DELETE, where MySQL would lock the leases and deadlock with their rounds.
+_IS_LIVE = exists().where(leases.c.id == permits.c.lease_id)
+_TAKEN = Statement(select(*permits.c["number", "lease_id", "position"], _IS_LIVE).where(_OF_SCOPE))
+_DROP = Statement(delete(permits).where(_OF_SCOPE, among(permits.c.lease_id, "leases")))
 
 
 @cache
@@ -25,11 +27,14 @@ def take_permits(
     tx: Transaction, scope: int, concurrency: int, lease_id: int, indexes: Sequence[int]
 ) -> set[int]:
     """Return those of the items that have a permit."""
-    tx.write(_DROP_VOID, scope=scope)
     wanted = set(indexes)
     # It goes round again to learn what it won, and to try other numbers for what it lost to a rival.
     while True:
-        taken = tx.read(_TAKEN, scope=scope)
+        found = tx.read(_TAKEN, scope=scope)
+        # Its own stay even if its lease has just been lost, or it would take and drop them for ever.
+        if void := [holder for _, holder, _, is_live in found if not is_live and holder != lease_id]:
+            tx.write(_DROP, scope=scope, leases=void)
+        taken = [row[:3] for row in found if row[1] not in void]
         ours = {index for _, holder, index in taken if holder == lease_id} & wanted
         lacking = [index for index in indexes if index not in ours][: max(0, concurrency - len(taken))]
         if not lacking:
