@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
@@ -26,7 +27,7 @@ from fanflow.graph.registry import Registry
 from fanflow.graph.step import Step
 from fanflow.graph.workflow import Workflow
 from fanflow.outer_transaction import OuterTransaction, commit_with
-from fanflow.reports import Event, RunStatus
+from fanflow.reports import Backlog, Event, RunStatus
 from fanflow.run import UNKNOWN_TYPE, Run
 from fanflow.runtime import bootstep, wiring
 from fanflow.runtime.board import Board, Connect
@@ -37,6 +38,7 @@ from fanflow.settings import Keywords, read_settings
 from fanflow.states import RunState
 from fanflow.step_context import StepContext
 from fanflow.store.database import Database
+from fanflow.store.queries import backlog
 from fanflow.store.queries import runs as run_queries
 from fanflow.store.transitions import purging, submitting
 from fanflow.store.transitions.submitting import Submission
@@ -198,6 +200,9 @@ class Fanflow:
         tags: Iterable[str] | None = None,
         limit: int = 100,
         before: Run[Any] | str | None = None,
+        key: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
     ) -> list[Run[Any]]:
         """Newest first. For the next page, pass the last run as `before`."""
         workflow = workflow.name if isinstance(workflow, Workflow) else workflow
@@ -209,8 +214,18 @@ class Fanflow:
             checked_tags(tags),
             None if before is None else checked_label(before, "before"),
             count_or_none(limit, "limit") or 0,
+            checked_key(key),
+            since,
+            until,
         )
         return [self._handle(status.id, listed=status) for status in found]
+
+    def workflow_names(self) -> list[str]:
+        """Those of the stored runs, up to a thousand."""
+        return self.database.read(run_queries.workflow_names)
+
+    def backlog(self) -> list[Backlog]:
+        return self.database.read(backlog.by_step)
 
     def purge(self, older_than: Duration | None = None) -> int:
         """Delete the runs that ended that long ago, or else are past their retention. Returns how many."""

@@ -86,6 +86,18 @@ class FailureGroup:
 
 
 @dataclass(frozen=True, slots=True)
+class Backlog:
+    """The items of one step on one queue, in running runs, that are free of their dependencies."""
+
+    step: str
+    queue: str | None
+    unfinished: int
+    retrying: int
+    longest_wait: float
+    """Seconds for which some of them have been ready, with no worker come for them."""
+
+
+@dataclass(frozen=True, slots=True)
 class Event:
     """A committed change. `node` is None when it concerns the run as a whole."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import chain, islice
 from math import inf
 from time import monotonic, sleep
@@ -13,12 +14,13 @@ from fanflow.errors import DatabaseUnavailable, InvalidState, InvalidValue, RunN
 from fanflow.graph.annotations import list_of
 from fanflow.graph.codec import codec_for
 from fanflow.graph.durations import Duration, to_seconds
+from fanflow.masking import MaskedValues
 from fanflow.outer_transaction import OuterTransaction
 from fanflow.reports import FailureGroup, Progress, RunStatus, StepStatus
 from fanflow.states import RunState, StepState
 from fanflow.store import naming
 from fanflow.store.database import Work
-from fanflow.store.queries import runs, steps, streams, values
+from fanflow.store.queries import item_map, runs, steps, streams, values
 from fanflow.store.ranges import NOTHING
 from fanflow.store.rows import Phase
 from fanflow.store.transitions import controls, retrying
@@ -154,6 +156,20 @@ class Run(Generic[R_co]):
     def failures(self, node: str, limit: int = 20) -> list[FailureGroup]:
         """A node's discarded items grouped by their error, the most common first."""
         return self._read(steps.failures, self.id, node, count_or_none(limit, "limit") or 0)
+
+    def failed_like(self, item: str, *, first: int = 0, limit: int = 100) -> list[StepStatus]:
+        """The items that were discarded with the same error as this one, from the index `first` on."""
+        page = count_or_none(first, "first") or 0, count_or_none(limit, "limit") or 0
+        return self._read(steps.failed_like, self.id, item, *page)
+
+    def item_map(self, node: str, slices: int = 100) -> list[Progress]:
+        """A fan-out's progress in at most that many consecutive slices, all but the last of one size."""
+        return self._read(item_map.slices, self.id, node, count_or_none(slices, "slices") or 1)
+
+    @cached_property
+    def masked(self) -> MaskedValues:
+        """`.input(node)` and `.output(node)` as JSON text to show to a person, with secrets masked."""
+        return MaskedValues(self, self._read, self._engine.registry)
 
     def progress(self, node: str) -> Progress:
         return self._read(steps.progress, self.id, node)

@@ -5,11 +5,13 @@ from datetime import timedelta
 import click
 
 from fanflow.cli import printing
+from fanflow.cli.exits import Failure
 from fanflow.cli.parameters import json_option, quiet_option, run_argument, text, timeout_option
 from fanflow.cli.printing import local_time, time_taken
 from fanflow.cli.progress import follow, item_count, raise_if_unsuccessful
 from fanflow.cli.target import Target, find_run
 from fanflow.errors import RunNotCompleted
+from fanflow.masking import Withheld
 from fanflow.reports import RunStatus, StepStatus
 from fanflow.states import RunState, StepState
 
@@ -84,11 +86,14 @@ def steps(
 @run_argument
 @click.argument("node", required=False, type=text)
 @click.option("--json", is_flag=True, expose_value=False, help="Changes nothing: outputs are always JSON.")
-def output(run_id: str, node: str | None) -> None:
+@click.option("--reveal", is_flag=True, help="Print it as it is stored, with its secrets.")
+def output(run_id: str, node: str | None, reveal: bool) -> None:
     """Print a run's result, or the output of one node or item, as JSON."""
     run = find_run(run_id)
     try:
-        printing.print_json_text(run.output_json(node))
+        printing.print_json_text(run.output_json(node) if reveal else run.masked.output(node))
+    except Withheld as error:
+        raise Failure(f"{error} Or add --reveal to print it as it is stored.") from error
     except RunNotCompleted:
         raise_if_unsuccessful(run.status())
         raise

@@ -22,6 +22,7 @@ from fanflow.cli.printing import LogPrinter, note, print_json, print_json_text, 
 from fanflow.cli.progress import follow, raise_if_unsuccessful
 from fanflow.cli.target import Target
 from fanflow.errors import FanflowError
+from fanflow.masking import MASK, Withheld
 
 if TYPE_CHECKING:
     from fanflow import Fanflow, Run, Workflow
@@ -195,4 +196,9 @@ def _result(started: Run[Any], timeout: timedelta | None, quiet: bool, if_interr
     except KeyboardInterrupt:
         note(f"Interrupted. {if_interrupted}")
         raise click.exceptions.Exit(Exit.INTERRUPTED) from None
-    return started.output_json()
+    try:
+        return started.masked.output()
+    except Withheld as error:
+        # The run did complete, so this must not look like its failure.
+        note(f"{error} `output --reveal` prints a stored run's result.")
+        return json.dumps(MASK)

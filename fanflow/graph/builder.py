@@ -29,6 +29,7 @@ def build(workflow: Workflow[Any], input: Any, registry: Registry) -> Plan:
     owner = f"workflow {workflow.name!r}"
     arguments, text = _accept(workflow.signature, input, owner)
     with _building(Draft(registry)) as draft:
+        draft.has_secrets = workflow.input_codec.has_secrets
         result = workflow.function(*arguments)
     return draft.plan(workflow.name, text, result, f"what {owner} returns")
 

@@ -72,6 +72,10 @@ class Callee:
             annotation = list_of(outcome_of(annotation))
         elif method is Method.FOR_EACH and not self.is_action:
             annotation = list_of(annotation)
+        codecs = (
+            (*self.input_codecs, self.signature.output_codec) if self.noun == "step" else self.input_codecs
+        )
+        draft.has_secrets |= any(codec.has_secrets for codec in codecs)
         output = draft.add(self.name, references, options, is_action=self.is_action, **fields)
         return Future(draft, output, annotation, f"{self.noun} {self.name!r}")
 

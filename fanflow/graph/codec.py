@@ -40,6 +40,7 @@ class Codec:
         self._schema = wire.schema
         self.immutable = wire.immutable
         """Whether decoded values can be shared between calls, since nothing can change them."""
+        self.has_secrets = wire.has_secrets
         self._has_classes = wire.has_classes
         # "1" is no int. Models and validators keep their own rules, which may count on coercion.
         self._strict = None if wire.has_classes or wire.has_functions else True

@@ -20,6 +20,7 @@ class Draft:
     def __init__(self, registry: "Registry", existing: Iterable[str] = ()) -> None:
         self.registry = registry
         self.finished = False
+        self.has_secrets = False
         self._nodes: list[PlannedNode] = []
         self._names = set(existing)
         self._pageable: set[str] = set()
@@ -78,6 +79,7 @@ class Draft:
                 (streamed if "stream" in reference else read_whole).update(nodes_in(reference))
         only_streamed = streamed - read_whole
         for node in self._nodes:
+            node = dataclasses.replace(node, has_secrets=True) if self.has_secrets else node
             is_joined = not (node.fan_out and node.name in only_streamed)
             yield node if is_joined else dataclasses.replace(node, collects=False)
 

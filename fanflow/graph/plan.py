@@ -60,6 +60,8 @@ class PlannedNode:
     generates: bool = False
     at_end: tuple[str, ...] = ()
     """The final states of the run on which this node runs. Empty for an ordinary node."""
+    has_secrets: bool = False
+    """Some value of its plan is annotated with a pydantic secret. Readers without the code need to know."""
 
 
 @dataclass(frozen=True, slots=True)

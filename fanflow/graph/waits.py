@@ -59,6 +59,7 @@ def wait_for(
             inputs = (literal(codec.encode(codec.from_plain_data(default))),)
         except InvalidValue as error:
             raise BuildError(f"the default of {call} is {error}") from None
+    draft.has_secrets |= codec.has_secrets
     output = draft.add(
         name,
         inputs,

@@ -35,6 +35,7 @@ class WireSchema:
         self.has_classes = False
         """Whether there is a model or a dataclass anywhere in it."""
         self.has_functions = False
+        self.has_secrets = False
         self.schema = self._rewrite(schema)
 
     def _rewrite(self, node: Any) -> Any:
@@ -56,6 +57,7 @@ class WireSchema:
         elif node["type"] == "dataclass-field":
             _store_by_name(node["name"], node)
         if _masks_secret(node.get("serialization", {}).get("function")):
+            self.has_secrets = True
             node["serialization"] = {"type": "function-plain", "function": _reveal}
         return node
 

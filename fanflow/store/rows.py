@@ -81,6 +81,7 @@ class Spec:
     successors: Sequence[str]
     continued: bool = False
     """Its handler added its successors to the run."""
+    has_secrets: bool = True
 
     @staticmethod
     @lru_cache(maxsize=512)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
+from hashlib import sha256
 from typing import Any
 
 from pydantic_core import from_json
-from sqlalchemy import Integer, bindparam, exists, select
+from sqlalchemy import Integer, bindparam, exists, func, select
 
 from fanflow.errors import InvalidState
 from fanflow.reports import RunStatus
@@ -14,12 +15,13 @@ from fanflow.states import ErrorKind, RunState
 from fanflow.store.change import THE_RUN, no_such_run
 from fanflow.store.mapping import NODE
 from fanflow.store.queries import nodes as node_queries
-from fanflow.store.rows import Node, Phase
+from fanflow.store.rows import DELETING, Node, Phase
 from fanflow.store.sql import NOW, Statement
 from fanflow.store.tables import nodes, runs, tags
 from fanflow.store.transaction import Transaction
 
 _MOST_WAITS_SHOWN = 20
+_MOST_WORKFLOWS = 1_000
 _STATUS_COLUMNS = select(
     *runs.c[
         "id", "workflow", "state", "key", "tags", "failed_node", "error", "error_kind",
@@ -32,6 +34,12 @@ _UNATTENDED = Statement(
     .where(nodes.c.run_id == bindparam("run"), nodes.c.phase == Phase.OPEN.value, nodes.c.leases == 0)
     .order_by(nodes.c.position)
     .limit(_MOST_WAITS_SHOWN)
+)
+_WITH_KEY = Statement(_STATUS_COLUMNS.where(runs.c.once == bindparam("once"), runs.c.state != DELETING))
+_NEXT_WORKFLOW = Statement(
+    select(func.min(runs.c.workflow)).where(
+        runs.c.namespace == bindparam("namespace"), runs.c.workflow > bindparam("after")
+    )
 )
 _CHILD = Statement(
     _STATUS_COLUMNS.where(runs.c.parent_node == bindparam("node"), runs.c.parent_index == bindparam("index"))
@@ -60,9 +68,21 @@ def newest_first(
     with_tags: Sequence[str],
     before: str | None,
     limit: int,
+    key: str | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
 ) -> list[RunStatus]:
+    lowest = "" if since is None else _first_id_at(since)
+    before = min(before or "~", "~" if until is None else _first_id_at(until))
+    if key is not None:
+        holders = _with_key(tx, workflow_names(tx) if workflow is None else [workflow], key)
+        return [
+            run
+            for run in sorted(holders, key=lambda run: run.id, reverse=True)
+            if lowest <= run.id < before and state in (None, run.state) and set(with_tags) <= set(run.tags)
+        ][:limit]
     statement = _listing(workflow is not None, len(with_tags))
-    parameters = {"workflow": workflow, "before": before or "~", "most": limit}
+    parameters = {"workflow": workflow, "lowest": lowest, "before": before, "most": limit}
     parameters |= {f"tag{number}": tag for number, tag in enumerate(with_tags)}
     # One ordered index scan per state, so that none of them sorts a whole table.
     states = list(RunState) if state is None else [state]
@@ -71,11 +91,36 @@ def newest_first(
     return [_status(by_id[run_id]) for run_id in sorted(by_id, reverse=True)[:limit]]
 
 
+def workflow_names(tx: Transaction) -> list[str]:
+    """One step along an index for each name, where DISTINCT would read every run."""
+    names = [""]
+    while len(names) <= _MOST_WORKFLOWS and (name := tx.read(_NEXT_WORKFLOW, after=names[-1])[0][0]):
+        names.append(name)
+    return names[1:]
+
+
+def key_hash(namespace: str, workflow: str, key: str) -> str:
+    return sha256(f"{namespace}\n{workflow}\n{key}".encode(errors="surrogatepass")).hexdigest()
+
+
+def _with_key(tx: Transaction, workflows: Sequence[str], key: str) -> list[RunStatus]:
+    answers = [tx.later(_WITH_KEY, once=key_hash(tx.namespace, workflow, key)) for workflow in workflows]
+    tx.flush()
+    return [_status(row) for answer in answers for row in answer.rows]
+
+
+def _first_id_at(moment: datetime) -> str:
+    """An id starts with the millisecond of its submission, so a span of time is a range of ids."""
+    digits = f"{max(int(moment.timestamp() * 1000), 0):012x}"
+    return f"{digits[:8]}-{digits[8:]}"
+
+
 @lru_cache(maxsize=64)
 def _listing(by_workflow: bool, tag_count: int) -> Statement:
     query = _STATUS_COLUMNS.where(
         runs.c.namespace == bindparam("namespace"),
         runs.c.state == bindparam("state"),
+        runs.c.id >= bindparam("lowest"),
         runs.c.id < bindparam("before"),
     )
     if by_workflow:

@@ -37,6 +37,9 @@ _ANY = _page()
 _BELOW = _page(items.c.position < bindparam("stop"))
 _FAILED = _page(items.c.error_kind.is_not(None), items.c.state == bindparam("state"))
 _IN_STATE = _page(items.c.state == bindparam("state"))
+_WITH_ERROR = _page(
+    items.c.error_kind == bindparam("kind"), items.c.state == "discarded", items.c.error == bindparam("error")
+)
 _STORED_AS = {
     StepState.COMPLETED: _IN_STATE,
     StepState.RUNNING: _IN_STATE,
@@ -82,6 +85,18 @@ def of_items(
     tx.flush()
     rows = sorted((row for answer in answers for row in answer.rows), key=lambda row: row[1])
     return [_of_item(states, row) for row in rows[:most]]
+
+
+def failed_like(tx: Transaction, run_id: str, name: str, first: int, most: int) -> list[StepStatus]:
+    tx.begin()
+    states, index = node_queries.find(tx, run_id, name)
+    node_id, index = states.node.id, index or 0
+    for row in tx.read(_BELOW, node=node_id, first=index, stop=index + 1, most=1):
+        if (model := _of_item(states, row)).state is StepState.DISCARDED:
+            error = {"kind": str(model.error_kind), "error": model.error}
+            rows = tx.read(_WITH_ERROR, node=node_id, first=first, most=most, **error)
+            return [_of_item(states, row) for row in rows]
+    return []
 
 
 def failures(tx: Transaction, run_id: str, name: str, most: int) -> list[FailureGroup]:

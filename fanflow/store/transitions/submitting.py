@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from hashlib import sha256
 from typing import Any
 from uuid import UUID
 
@@ -19,6 +18,7 @@ from fanflow.store import tables
 from fanflow.store.change import Change
 from fanflow.store.dialects.base import Dialect, as_json, parameters_for
 from fanflow.store.mapping import RUN
+from fanflow.store.queries.runs import key_hash
 from fanflow.store.rows import Node, RunRow, Spec, node_id_of, storable
 from fanflow.store.sql import NOW, Statement
 from fanflow.store.tables import nodes, runs
@@ -122,8 +122,7 @@ def holder_of_key(tx: Transaction, submission: Submission) -> str | None:
 
 
 def _once(tx: Transaction, submission: Submission) -> str:
-    scoped_key = f"{tx.namespace}\n{submission.plan.workflow}\n{submission.key}"
-    return sha256(scoped_key.encode(errors="surrogatepass")).hexdigest()
+    return key_hash(tx.namespace, submission.plan.workflow, str(submission.key))
 
 
 def _fixed_columns(tx: Transaction, now: float, submission: Submission) -> dict[str, Any]:

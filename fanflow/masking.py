@@ -1,0 +1,124 @@
+"""A run's values as JSON that is fit to show to a person: pydantic's secrets are masked."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic_core import to_json
+
+from fanflow.errors import FanflowError, InvalidValue, RunNotCompleted
+from fanflow.graph.annotations import list_of
+from fanflow.graph.codec import codec_for
+from fanflow.graph.references import nodes_in
+from fanflow.graph.registry import Registry
+from fanflow.store.queries import nodes as node_queries
+from fanflow.store.queries import values
+from fanflow.stored_types import StoredTypes
+
+if TYPE_CHECKING:
+    from fanflow.run import Run
+
+MASK = "**********"
+
+
+class Withheld(FanflowError):
+    """A value is not shown, because it is too long or its secrets cannot be told from the rest."""
+
+
+class MaskedValues:
+    """Secrets are stored as their plain values, so only a step's annotations say where they are."""
+
+    def __init__(self, run: "Run[Any]", read: Callable[..., Any], registry: Registry) -> None:
+        self._run = run
+        self._read = read
+        self._registry = registry
+        self._types = StoredTypes(registry)
+
+    def input(self, node: str | None = None, *, longest: int | None = None) -> str:
+        """What `run.input` gives. A text of more than `longest` characters is withheld."""
+        if node is None:
+            name, text = self._read(values.run_input, self._run.id)
+            if workflow := self._registry.find_workflow(name):
+                return self._show(text, workflow.input_codec.annotation, longest)
+            if [status.step for status in self._run.steps(items=False)] != [name]:
+                return self._show(text, Any, longest)
+            node = name  # A job, whose one node has its input.
+        text, found, index = self._read(values.node_input, self._run.id, node)
+        one = self._types.of_input(found.spec.kind, found.step, found.version)
+        is_list = found.spec.fan_out and index is None and one is not Any
+        return self._show(text, list_of(one) if is_list else one, longest)
+
+    def output(self, node: str | None = None, *, longest: int | None = None) -> str:
+        """What `run.output_json` gives."""
+        if node is None:
+            return self._result(longest)
+        text, found, index = self._read(values.output, self._run.id, node)
+        target = (found.spec.kind, found.step, found.version)
+        if self._types.of_node(*target, False, False) is Any:
+            return self._show(text, Any, longest)
+        whole = found.spec.fan_out and index is None
+        return self._show(text, self._types.of_node(*target, whole, found.spec.tolerates), longest)
+
+    def _result(self, longest: int | None) -> str:
+        if (result := self._read(values.result, self._run.id)) is None:
+            raise RunNotCompleted(
+                f"Run {self._run.id} has not ended, so it has no result yet. Wait for it first."
+            )
+        names = set(nodes_in(result.reference or {}))
+        sources = [node for node in self._run.steps(items=False) if node.node in names]
+        if any(
+            self._types.of_node(node.kind, node.step, node.version, False, False) is Any for node in sources
+        ):
+            return self._show(result.text, Any, longest)
+        return self._show(result.text, self._types.of_result(result.reference, sources), longest)
+
+    def _show(self, text: str, annotation: Any, longest: int | None) -> str:
+        if longest is not None and len(text) > longest:
+            raise Withheld(f"Too long to show here: {len(text):,} characters.")
+        if text == "null" or not self._may_hold_secrets:
+            return text
+        if annotation is Any:
+            raise Withheld(
+                "Withheld: this run may hold secrets, and without the value's type they cannot be masked. "
+                "Use --app module:flow, with steps that are annotated."
+            )
+        try:
+            value = codec_for(annotation).decode(text)
+        except InvalidValue:
+            raise Withheld(
+                "Withheld: the value no longer fits its annotation, so its secrets cannot be masked."
+            ) from None
+        return masked_json(value) or text
+
+    @cached_property
+    def _may_hold_secrets(self) -> bool:
+        specs = [states.node.spec for states in self._read(node_queries.all_nodes, self._run.id)]
+        # A child's result may come from any of its steps, whatever its workflow is annotated with.
+        return not specs or any(spec.has_secrets or spec.kind == "child" for spec in specs)
+
+
+def masked_json(value: Any) -> str | None:
+    """None if it holds no secret. It goes by values, since a model's own serializer may reveal one."""
+    found = False
+
+    def plain(part: Any) -> Any:
+        nonlocal found
+        if isinstance(part, Secret | SecretStr | SecretBytes):
+            found = True
+            return MASK
+        if isinstance(part, RootModel):
+            return plain(part.root)
+        if isinstance(part, BaseModel):
+            return {name: plain(each) for name, each in part}
+        if is_dataclass(part):
+            return {field.name: plain(getattr(part, field.name)) for field in fields(part)}
+        if isinstance(part, Mapping):
+            return {str(plain(key)): plain(each) for key, each in part.items()}
+        if isinstance(part, Iterable) and not isinstance(part, str | bytes) and hasattr(part, "__len__"):
+            return [plain(each) for each in part]
+        return part
+
+    data = plain(value)
+    return to_json(data, bytes_mode="base64", serialize_unknown=True).decode() if found else None
