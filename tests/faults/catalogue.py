@@ -5,7 +5,7 @@ import signal
 from dataclasses import replace
 from functools import partial
 
-from tests.faults import jobs
+from tests.faults import feature_jobs, jobs
 from tests.faults.trial import Fault, Trial
 
 
@@ -108,6 +108,11 @@ def crash_worker(kind: str, node: str | None, trial: Trial) -> None:
     trial.wait_for_hit()
 
 
+def die_generating(trial: Trial) -> None:
+    trial.start()
+    trial.wait_for_hit()
+
+
 def crash_at_any_commit(trial: Trial) -> None:
     """Also reaches commits that announce nothing, such as a lane's handing back of its slot."""
     _hold_subject(trial, hold_call=1)
@@ -156,13 +161,13 @@ def crash_cancelling(trial: Trial) -> None:
     trial.release()
 
 
-def crash_retrying(trial: Trial) -> None:
+def crash_retrying(trial: Trial, reopen=lambda run: run.retry()) -> None:
     for run in trial.start(crash_at_event=("retried", None)):
         trial.wait_for_run(run)
     run = next(iter(trial.runs))
     trial.note_completed()
     trial.probe.open("mended")
-    trial.in_dying_client(run.retry)
+    trial.in_dying_client(partial(reopen, run))
 
 
 def _hold_subject(trial: Trial, hold_call: int = 3, **orders):
@@ -185,6 +190,10 @@ _WORKER_TRANSITIONS = {
     "a fan-out is collected": ("completed", "square", jobs.capped),
     "a run completes": ("completed", None, jobs.capped),
     "a run fails": ("failed", None, jobs.failing),
+    "a child run is made": ("submitted", None, feature_jobs.nested),
+    "a child run completes": ("completed", "last_of_child", feature_jobs.nested),
+    "a limited item completes": ("completed", "paced[1]", feature_jobs.limited),
+    "a run with at_end fails": ("discarded", "give_up", feature_jobs.tidied),
 }
 
 FAULTS = [
@@ -206,6 +215,7 @@ FAULTS = [
         Fault(f"crash as {name}", partial(crash_worker, kind, node), job)
         for name, (kind, node, job) in _WORKER_TRANSITIONS.items()
     ),
+    Fault("generator dies half way", die_generating, feature_jobs.dying_generator),
     Fault("crash as a lease is reclaimed", crash_reclaiming),
     Fault("crash at a random commit", crash_at_any_commit),
     Fault("client crash in submit", crash_submitting, loses_leases=False),
@@ -213,4 +223,10 @@ FAULTS = [
     Fault("client crash in resume", crash_resuming, loses_leases=False),
     Fault("client crash in cancel", crash_cancelling, loses_leases=False),
     Fault("client crash in retry", crash_retrying, jobs.mended, loses_leases=False),
+    Fault(
+        "client crash in rerun_failed",
+        partial(crash_retrying, reopen=lambda run: run.rerun_failed("refuse")),
+        feature_jobs.rerun,
+        loses_leases=False,
+    ),
 ]

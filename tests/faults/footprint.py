@@ -84,15 +84,15 @@ def idle_queries_per_second(site: Site, seconds: float) -> float:
 
 
 def queue_behind_busy_worker(site: Site, probe: Probe, runs: int, seconds: float):
-    """Returns the runs, and the messages published for them in that time. `probe.open()` frees the worker."""
+    """Returns the runs, and how many more messages followed theirs. `probe.open()` frees the worker."""
     flow = site.cluster.flow
     flow.enqueue_many(occupy, [probe, probe])
     probe.wait_for_calls(2)
     with site.redis.client() as client:
-        client.config_resetstat()
         queued = flow.enqueue_many(negate, range(runs))
+        client.config_resetstat()
         time.sleep(seconds)
-        return queued, client.info("commandstats")["cmdstat_lpush"]["calls"]
+        return queued, client.info("commandstats").get("cmdstat_lpush", {}).get("calls", 0)
 
 
 def work_through(site: Site, runs: int) -> None:

@@ -24,12 +24,16 @@ class Case:
     workflow: Any
     input: Any
     calls: int | None
-    """Its handler calls when nothing is repeated, if that is known."""
+    """Its and its children's handler calls when nothing is repeated, if that is known."""
     result: Any = None
     state: str = "completed"
     discarded: Mapping[str, str] = field(default_factory=dict)
     """The error kind of each step, item and fan-out that ends discarded."""
     caps: Mapping[str, int] = field(default_factory=dict)
+    redone: tuple[str | None, ...] = ()
+    """What completes a second time, after `rerun_failed`. None is the run."""
+    completed: tuple[str, ...] = ()
+    """Nodes that must complete, though the result does not show it."""
 
 
 Job = Callable[[Random, Probe], Case]

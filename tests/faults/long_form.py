@@ -72,12 +72,10 @@ def check_backlog(runs: int) -> list[Finding]:
         site.cluster.start_worker()
         rate = footprint.idle_queries_per_second(site, seconds=5)
         _, messages = footprint.queue_behind_busy_worker(site, Probe(at), runs, seconds=15)
-    # A worker behind a backlog sends a few of the oldest messages again each minute, in case they were lost.
+    # A worker behind a backlog sends a probe, and each minute a few of the oldest messages again.
     return [
         Finding(f"Idle worker: {rate:.1f} queries a second", 0 < rate <= footprint.MOST_IDLE_QUERIES),
-        Finding(
-            f"{runs:,} runs queued with no free worker: {messages:,} messages", 0 <= messages - runs <= 50
-        ),
+        Finding(f"{runs:,} runs queued with no free worker: {messages:,} extra messages", messages <= 50),
     ]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
-from tests.faults import jobs, sabotage
+from tests.faults import feature_jobs, jobs, sabotage
 from tests.faults.sabotage import ORDERS_VARIABLE, Orders, Saboteur
 from tests.support.cluster import Cluster, Worker
 from tests.support.probe import Probe
@@ -43,7 +43,10 @@ class Rig:
             stack.enter_context(Saboteur(self._orders_path, spared_pid=os.getpid()).installed())
             self.cluster = stack.enter_context(
                 Cluster(
-                    [jobs, sabotage], self.postgres.url, self.redis.url, sweep_interval=self._sweep_interval
+                    [jobs, feature_jobs, sabotage],
+                    self.postgres.url,
+                    self.redis.url,
+                    sweep_interval=self._sweep_interval,
                 )
             )
             self.flow = self.cluster.flow

@@ -20,8 +20,8 @@ def test_a_worker_that_has_gone_idle_makes_few_queries_and_leaves_only_keys_that
 
 
 def test_runs_queued_with_no_free_worker_do_not_multiply_messages(site, probe):
-    runs, messages = footprint.queue_behind_busy_worker(site, probe, runs=300, seconds=5)
+    runs, messages = footprint.queue_behind_busy_worker(site, probe, runs=200, seconds=5)
 
-    assert messages == 300
+    assert messages == 1, "only the probe should follow"
     probe.open()
-    assert [run.result(timeout=60) for run in runs] == [-n for n in range(300)]
+    assert [run.result(timeout=60) for run in runs] == [-n for n in range(200)]

@@ -12,6 +12,7 @@ from random import Random
 
 from fanflow import Run
 from tests.faults import ledger
+from tests.faults.feature_jobs import FEATURE_JOBS
 from tests.faults.footprint import lasting_keys
 from tests.faults.jobs import JOBS, Case, Job, capped
 from tests.faults.ledger import Call, Key
@@ -29,7 +30,7 @@ class Fault:
     strike: Callable[["Trial"], None]
     """Starts the trial and breaks something. It raises unless the fault hit work in progress."""
     subject: Job = capped
-    """The job of the first run. The others are drawn from `JOBS`."""
+    """The job of the first run. The others are drawn from `JOBS` and `FEATURE_JOBS`."""
     loses_leases: bool = True
     """If not, no handler call may be repeated."""
     pools: tuple[str, ...] = POOLS
@@ -49,12 +50,13 @@ class Trial:
     def __init__(self, rig: Rig, fault: Fault, seed: str) -> None:
         self.rig, self.fault, self.random = rig, fault, Random(seed)
         self.probe = rig.new_probe()
-        others = self.random.sample(JOBS, RUNS_PER_TRIAL - 1)
+        others = [*self.random.sample(JOBS, 2), *self.random.sample(FEATURE_JOBS, RUNS_PER_TRIAL - 3)]
         self.cases = [job(self.random, self.probe) for job in (fault.subject, *others)]
         self.runs: dict[Run, Case] = {}
         self.frozen_pids: list[int] = []
         self.struck_at = inf
         self._over_at = 0.0
+        self._roots: dict[str, str] = {}
         self._completed_by: dict[Key, float] = {}
 
     def order(self, **orders) -> None:
@@ -87,7 +89,13 @@ class Trial:
     def calls(self) -> list[Call]:
         # A process that was stopped may add a late call of an earlier trial.
         ids = {run.id for run in self.runs}
-        return [call for call in ledger.read_calls(self.probe) if call.key[0] in ids]
+        return [call for call in ledger.read_calls(self.probe) if self._root_of(call.key[0]) in ids]
+
+    def _root_of(self, run_id: str) -> str:
+        if run_id not in self._roots:
+            parent = self.rig.flow.run(run_id).listed.parent_run
+            self._roots[run_id] = self._root_of(parent) if parent else run_id
+        return self._roots[run_id]
 
     def wait_for_end(self, call: Call) -> None:
         wait_until(lambda: call.token in self.probe.values("ends"), f"{call.key} to return", PATIENCE)
@@ -122,7 +130,7 @@ class Trial:
     def wait_for_run(self, run: Run):
         def final_status():
             with suppress(TimeoutError):
-                return run.wait(timeout=0.1)
+                return run.wait(timeout=0.1, at_end=True)
 
         return self.rig.wait_until(final_status, f"{run.id} of {self.runs[run].workflow.name} to end")
 
@@ -156,6 +164,8 @@ class Trial:
             found, wanted = (status.state, result, discarded), (case.state, case.result, case.discarded)
             if found != wanted:
                 yield f"{run.id} ended as {found} ({status.error}), not as {wanted}"
+            for node in set(case.completed) - {step.node for step in run.steps(state="completed")}:
+                yield f"{node} of {run.id} did not complete"
 
     def _wrong_calls(self) -> Iterator[str]:
         completions = Counter()
@@ -164,6 +174,10 @@ class Trial:
             if kind == "completed":
                 completions[key := tuple(key)] += 1
                 self._completed_by[key] = min(entry.time, self._completed_by.get(key, inf))
+        for run, case in self.runs.items():
+            for node in case.redone:
+                completions[run.id, node] -= 1
+                self._completed_by.pop((run.id, node), None)
         yield from (f"{key} completed {count} times" for key, count in completions.items() if count > 1)
 
         calls = ledger.without_sleepers(self.calls(), self.frozen_pids, self.struck_at)
@@ -171,7 +185,7 @@ class Trial:
         caps = {(run.id, node): cap for run, case in self.runs.items() for node, cap in case.caps.items()}
         yield from ledger.breaches_of_caps(calls, caps, self.struck_at if self.fault.loses_leases else inf)
 
-        counts = Counter(call.key[0] for call in self.calls())
+        counts = Counter(self._root_of(call.key[0]) for call in self.calls())
         for run, case in self.runs.items():
             made = counts[run.id]
             if case.calls and (made < case.calls or (made > case.calls and not self.fault.loses_leases)):
