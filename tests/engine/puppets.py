@@ -34,7 +34,7 @@ class Puppet:
         self.held = {}
         """The input and attempt of each item that it believes it holds."""
         self.claim = None
-        self._shared = []
+        self._shared, self._finished = [], 0
 
     def advance(self, batch, report=None, answer_lost=False):
         round = self.round
@@ -58,6 +58,8 @@ class Puppet:
     def report(self, fates):
         """`fates` says how each of its items ends, in order. Run in turn, they stop at a failure."""
         done, failures, deferred, children = [], [], [], {}
+        # What the keeper has recorded is reported again.
+        fates, self._finished = ["ok"] * self._finished + fates, 0
         for (index, (item, attempt)), fate in zip(sorted(self.held.items()), fates, strict=False):
             if fate == "deferred" and self.round.limited:
                 deferred.append(index)
@@ -88,7 +90,8 @@ class Puppet:
         report = Report(self.claim.sequence, self._completions(indexes[:finished]))
         report.running = Ranges.of([indexes[finished]])
         self._commit(rounds.checkpoint, self.round, report)
-        self.held = {indexes[finished]: self.held[indexes[finished]]}
+        self.held = {index: self.held[index] for index in indexes[: finished + 1]}
+        self._finished = finished
 
     def _completions(self, indexes):
         outputs = [self._output(self.held[index][0]) for index in indexes]

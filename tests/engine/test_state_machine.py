@@ -1,18 +1,18 @@
 """Random interleavings of the real transitions, with messages lost and doubled and leases run out."""
 
 import os
+import random
 from collections import Counter
 from contextlib import suppress
 from dataclasses import astuple
 
 import pytest
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -29,20 +29,35 @@ from tests.support.servers import unique_name
 EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "60"))
 SEED = int(os.environ.get("STATE_MACHINE_SEED", "1"))
 
-caps = st.sampled_from([None, 1, 2, 3])
-any_shape = st.builds(
-    shapes.Shape,
-    count=st.sampled_from([6, 9, 3, 1, 0]),
-    cap=caps,
-    max_failures=st.sampled_from([None, 0, 1]),
-    deadline=st.sampled_from([None, None, None, 100]),
-)
-fates = st.lists(
-    st.sampled_from(["ok"] * 6 + ["retried", "discarded", "deferred", "running"]), min_size=1, max_size=5
-)
-choice = st.integers(0, 20)
-batch = st.sampled_from([3, 1, 4, 0])
-rarely = st.sampled_from([False] * 7 + [True])
+CAPS = [None, 1, 2, 3]
+FATES = ["ok"] * 10 + ["retried", "retried", "discarded", "deferred", "deferred", "running", "running"]
+CONTROLS = ["retry", "resume", "signal", "rerun"] * 6 + ["pause"] * 4 + ["cancel"]
+
+# Hypothesis picks the order of events. Details are drawn evenly, as its taste for small values would
+# seldom get a run far enough to be interesting.
+dice = st.integers(0, 2**32).map(random.Random)
+
+
+def any_shape(dice):
+    return shapes.Shape(
+        count=dice.choice([0, 1, 4, 8, 12, 12, 20, 20]),
+        cap=dice.choice(CAPS),
+        max_failures=dice.choice([None, 0, 2]),
+        deadline=dice.choice([None, None, None, 100]),
+        children=dice.random() < 0.3,
+        **{
+            name: dice.random() < 0.4
+            for name in (
+                "drains",
+                "tolerates",
+                "stops_on_failure",
+                "generated",
+                "concurrent",
+                "limited",
+                "waits",
+            )
+        },
+    )
 
 
 class Runs(RuleBasedStateMachine):
@@ -71,13 +86,11 @@ class Runs(RuleBasedStateMachine):
             self.engine.carry_out(effects)
         return result
 
-    @initialize(shape=any_shape, head_start=st.sampled_from([True, True, False]))
-    def submit(self, shape, head_start):
-        self.shape, self.highest_cap = shape, shape.cap
+    @initialize(dice=dice)
+    def submit(self, dice):
+        self.shape = shape = any_shape(dice)
+        self.cap = self.allowed_in_play = shape.cap
         self.run = self.env.flow.submit(shapes.shaped, shape, deadline=shape.deadline)
-        if head_start:
-            self.deliver(0, 1, False, False)
-            self.finish(0, ["ok"], 1, False, False)
 
     def went_on(self, lane, outcome):
         if isinstance(outcome, Claim):
@@ -93,62 +106,62 @@ class Runs(RuleBasedStateMachine):
         elif lane.wake.fan_out and outcome is not NoClaim.NOTHING_DUE:
             self.callbacks.append(lane.wake.node_id)
 
-    @precondition(lambda self: self.messages)
-    @rule(which=choice, batch=batch, doubled=rarely, answer_lost=rarely)
-    def deliver(self, which, batch, doubled, answer_lost):
-        wake = self.messages[which % len(self.messages)]
-        if not doubled:
+    def deliver(self, dice):
+        wake = dice.choice(self.messages)
+        if dice.random() > 0.2:
             self.messages.remove(wake)
         lane = Puppet(wake, self.shape, self.engine.registry, self.commit)
-        self.went_on(lane, lane.advance(batch, answer_lost=answer_lost))
+        self.went_on(lane, lane.advance(dice.randint(0, 5), answer_lost=dice.random() < 0.15))
 
-    @precondition(lambda self: self.lanes)
-    @rule(which=choice, fates=fates, batch=batch, answer_lost=rarely, crashes_after=rarely)
-    def finish(self, which, fates, batch, answer_lost, crashes_after):
+    def finish(self, dice):
         """After a lease has run out, this is a late write."""
-        lane = self.lanes.pop(which % len(self.lanes))
-        self.loses_effects = crashes_after
-        outcome = lane.advance(batch, lane.report(fates), answer_lost)
+        lane = self.lanes.pop(dice.randrange(len(self.lanes)))
+        if dice.random() < 0.3:
+            lane.checkpoint(dice.randint(0, 2))
+        report = lane.report(dice.choices(FATES, k=dice.randint(1, 5)))
+        self.loses_effects = crashes = dice.random() < 0.08
+        outcome = lane.advance(dice.randint(0, 5), report, answer_lost=dice.random() < 0.15)
         self.loses_effects = False
-        if not crashes_after:
+        if not crashes:
             self.went_on(lane, outcome)
 
-    @precondition(lambda self: self.lanes or self.messages)
-    @rule(which=choice, fates=fates, batch=batch, rounds=st.integers(2, 5))
-    def work_on(self, which, fates, batch, rounds):
-        for _ in range(rounds):
-            if self.messages:
-                self.deliver(which, batch, False, False)
-            if self.lanes:
-                self.finish(which, fates, batch, False, False)
+    def work(self, dice):
+        for _ in range(dice.randint(0, 3)):
+            if self.messages and (not self.lanes or dice.random() < 0.5):
+                self.deliver(dice)
+            elif self.lanes:
+                self.finish(dice)
+            else:
+                self.pass_time(2)
+            self.the_books_balance()
 
-    @precondition(lambda self: self.lanes)
-    @rule(which=choice, finished=st.integers(0, 2))
-    def checkpoint(self, which, finished):
-        self.lanes[which % len(self.lanes)].checkpoint(finished)
-
-    @precondition(lambda self: self.lanes or self.messages or self.callbacks)
-    @rule(what=st.sampled_from(["lanes", "messages", "callbacks"]))
-    def lose(self, what):
-        if things := getattr(self, what):
-            things.pop()
-
-    @precondition(lambda self: self.callbacks)
-    @rule(doubled=rarely)
-    def call_back(self, doubled):
-        self.commit(collecting.settle, self.callbacks[-1] if doubled else self.callbacks.pop())
-
-    @rule(seconds=st.sampled_from([2, 6, LEASE + 1]))
     def pass_time(self, seconds):
         self.engine.database.shift_clock(seconds)
         Sweep(self.engine).once(has_idle_slots=True)
 
-    @rule(
-        control=st.sampled_from(
-            ["retry", "resume", "pause", "resume", "retry", "signal", "rerun"] * 2 + ["cancel"]
-        )
-    )
-    def control(self, control):
+    @rule(dice=dice)
+    def go_on(self, dice):
+        self.work(dice)
+        if self.callbacks:
+            self.commit(
+                collecting.settle, self.callbacks[-1] if dice.random() < 0.3 else self.callbacks.pop()
+            )
+
+    @rule(dice=dice)
+    def lose_something(self, dice):
+        self.work(dice)
+        if things := dice.choice([self.lanes, self.messages, self.callbacks]):
+            things.pop()
+
+    @rule(dice=dice)
+    def wait(self, dice):
+        self.work(dice)
+        self.pass_time(dice.choice([2, 6, 6, LEASE + 1]))
+
+    @rule(dice=dice)
+    def control(self, dice):
+        self.work(dice)
+        control = dice.choice(CONTROLS)
         with suppress(InvalidState):
             if control == "rerun":
                 self.rerun()
@@ -156,14 +169,16 @@ class Runs(RuleBasedStateMachine):
                 if self.shape.waits:
                     self.run.signal("go", 1)
             else:
-                cut_short = self.shape.tolerates and self.shape.stops_on_failure
-                self.reruns += control == "retry" and cut_short
+                self.reruns += control == "retry" and self.shape.tolerates and self.shape.stops_on_failure
                 getattr(self.run, control)()
 
-    @rule(cap=caps)
-    def set_cap(self, cap):
-        self.run.set_max_parallel("items", cap)
-        self.highest_cap = cap and self.highest_cap and max(cap, self.highest_cap)
+    @rule(dice=dice)
+    def set_cap(self, dice):
+        self.work(dice)
+        if dice.random() < 0.2:
+            self.cap = dice.choice(CAPS)
+            self.run.set_max_parallel("items", self.cap)
+            self.allowed_in_play = None
 
     def rerun(self):
         if self.run.rerun_failed("items"):
@@ -179,9 +194,11 @@ class Runs(RuleBasedStateMachine):
         assert sum(astuple(progress)[1:]) == progress.total == shown.total()
         for state, count in shown.items():
             assert len([step for step in self.run.steps(node="items", state=state) if step.fan_out]) == count
-        if self.highest_cap:
+        if self.cap:
+            # After the cap is lowered, what is in play can only go down to it.
             in_play = progress.available + progress.running + progress.retrying + progress.paused
-            assert in_play <= self.highest_cap
+            assert in_play <= (self.allowed_in_play or in_play)
+            self.allowed_in_play = max(self.cap, in_play)
         completed = {step.node for step in steps if step.state == "completed"} - {"tidy"}
         assert self.completed - {"items"} <= completed, "a completed step was undone"
         self.completed = completed
@@ -228,9 +245,10 @@ def test_every_interleaving_keeps_the_rules_and_can_end(database_url):
     machine = seed(SEED)(type("Runs", (Runs,), {"database_url": database_url}))
     options = settings(
         max_examples=EXAMPLES,
-        stateful_step_count=40,
+        stateful_step_count=25,
         deadline=None,
         database=None,
+        phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(machine, settings=options)
