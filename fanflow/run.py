@@ -146,7 +146,7 @@ class Run(Generic[R_co]):
                     self._read(values.output, self.id, node)
                 return
             idle = _POLL_RANGE[0] if look.ended else min(2 * idle, _POLL_RANGE[1])
-            if not (start or found.finished):
+            if not (start or found.finished or look.ended):
                 self._idle(idle)
 
     def child(self, node: str) -> "Run[Any]":

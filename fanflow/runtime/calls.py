@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from contextlib import AbstractContextManager, nullcontext
 from math import inf
 from time import monotonic
 from typing import Any
@@ -9,20 +10,28 @@ from typing import Any
 from billiard.common import terminate_handler_fired
 from pydantic_core import to_json
 
-from fanflow.errors import BuildError, Failed, InvalidValue, PayloadTooLarge, Permanent, RetryAfter
+from fanflow.errors import (
+    BuildError,
+    Failed,
+    InvalidValue,
+    PayloadTooLarge,
+    Permanent,
+    RetryAfter,
+    TooManyItems,
+)
 from fanflow.graph.codec import codec_for
 from fanflow.graph.durations import to_seconds
 from fanflow.graph.plan import Plan
 from fanflow.graph.step import Step
 from fanflow.runtime.engine import Engine
-from fanflow.runtime.interruption import Interrupted
+from fanflow.runtime.interruption import Interrupted, interrupt_after
 from fanflow.runtime.shared_inputs import SharedInputs
 from fanflow.states import ErrorKind
 from fanflow.step_context import Scope, StepContext
 from fanflow.store.report import Failure
 from fanflow.store.transitions.claiming import Claim
 
-_NEVER_RETRIED = (Permanent, InvalidValue, PayloadTooLarge, BuildError)
+_NEVER_RETRIED = (Permanent, InvalidValue, PayloadTooLarge, TooManyItems, BuildError)
 _MOST_BYTES_PER_CHARACTER = 4
 _FREE_POSTPONEMENTS = 100
 
@@ -38,6 +47,7 @@ class Caller:
         self.function = engine.stand_ins.get(step, step.function)
         self.fan_out = claim.node.spec.fan_out
         self.timeout = claim.node.spec.timeout
+        self.max_items = claim.run.max_items
         self.shared: SharedInputs | None = None
         self._engine, self._claim, self._inputs, self._in_turn = engine, claim, claim.inputs, in_turn
         self._dialect = engine.database.dialect
@@ -59,6 +69,11 @@ class Caller:
 
     def first_input(self, item: str | None) -> Any:
         return self.arguments(item)[0] if item is None else self.step.input_codecs[0].decode(item)
+
+    def interruption(self, context: StepContext) -> AbstractContextManager[Any]:
+        if self.timeout is None:
+            return nullcontext()
+        return interrupt_after(max(context.times_out_at - monotonic(), 1e-6))
 
     def encode(self, value: Any, context: StepContext) -> str:
         if self.timeout is not None and monotonic() >= context.times_out_at:

@@ -2,11 +2,21 @@
 
 from typing import Protocol
 
+from fanflow.store.queries.streams import PAGE_BYTES
 from fanflow.store.report import Report
 from fanflow.store.transitions.claiming import Claim
 
 LARGEST_BATCH = 1_000
 """Also bounds how many items a crash leaves to be rerun one by one."""
+
+
+def batch_by_size(claim: Claim, report: Report) -> int:
+    """How many more items like these make a claim of bounded memory."""
+    rows, outputs = claim.answer.rows, report.done.outputs
+    size = sum([len(row[0] or "") for row in rows]) // len(rows) + sum(map(len, outputs)) // (
+        len(outputs) or 1
+    )
+    return max(1, min(PAGE_BYTES // (size + 1), LARGEST_BATCH))
 
 
 class Crew(Protocol):

@@ -1,30 +1,29 @@
 """Running a claim's items one after another, on the lane's own thread."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from time import monotonic
 from types import CoroutineType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from fanflow.errors import Cancelled, DatabaseUnavailable
+from fanflow.errors import DatabaseUnavailable
 from fanflow.graph.builder import extend
 from fanflow.graph.directives import Continue, Stop
 from fanflow.graph.plan import Plan
 from fanflow.graph.step import Step
 from fanflow.runtime.admission import Admission
 from fanflow.runtime.calls import Caller, check_plan, ends_process, scope_of
-from fanflow.runtime.crew import LARGEST_BATCH
+from fanflow.runtime.crew import LARGEST_BATCH, batch_by_size
 from fanflow.runtime.engine import Engine
 from fanflow.runtime.event_loop import loop_thread
+from fanflow.runtime.generators import store_list
 from fanflow.runtime.hand import COMMIT_WINDOW, Hand
-from fanflow.runtime.interruption import Interrupted, interrupt_after
+from fanflow.runtime.interruption import Interrupted
 from fanflow.runtime.keeper import keeper
 from fanflow.step_context import Scope, StepContext, current
-from fanflow.store.queries.streams import PAGE_BYTES, PAGE_ITEMS
 from fanflow.store.report import Report
-from fanflow.store.transitions import generating, recovery, rounds
+from fanflow.store.transitions import recovery, rounds
 from fanflow.store.transitions.claiming import Claim, Round
 
 _BATCH_GROWTH = 16
@@ -40,7 +39,7 @@ class Serial:
     def __init__(self, engine: Engine, step: Step[Any], round: Round) -> None:
         self._engine, self._step, self._round = engine, step, round
         self._admission = step.limit and Admission(engine, step.limit, round)
-        self._last_batch = 1
+        self._last_batch, self._most_by_size = 1, LARGEST_BATCH
         self._halt_index: int | None = None
         self._extension: Plan | None = None
         self._checking = 0.0
@@ -52,7 +51,7 @@ class Serial:
         if singly or step not in _seconds_per_item:
             return 1
         fits = int(COMMIT_WINDOW / max(_seconds_per_item[step], 1e-9))
-        return max(1, min(fits, self._last_batch * _BATCH_GROWTH, LARGEST_BATCH))
+        return max(1, min(fits, self._last_batch * _BATCH_GROWTH, self._most_by_size))
 
     def work(self, claim: Claim, locked_at: float) -> Report:
         if claim.inputs:
@@ -72,6 +71,7 @@ class Serial:
         self._last_batch = handled
         _seconds_per_item[self._step] = (monotonic() - began) / handled
         report = hand.report()
+        self._most_by_size = batch_by_size(claim, report)
         report.extension = self._extension
         report.halt_index = self._halt_index if self._halt_index in report.done.indexes[-1:] else None
         if self._admission:
@@ -143,12 +143,13 @@ class Serial:
         if caller.timeout is None:
             value = caller.function(*arguments)
         else:
-            with self._interruption(context):
+            with caller.interruption(context):
                 value = caller.function(*arguments)
         if type(value) is CoroutineType:
             value = loop_thread().run(value, context)
         if self._step.generates:
-            return self._store_pages(value, context)
+            store_list(self._engine, self._round, caller, value, context)
+            return "null"
         if type(value) is Stop:
             value, self._halt_index = value.output, context.item_index
         elif type(value) is Continue:
@@ -158,48 +159,9 @@ class Serial:
             return output
         return caller.encode(value, context)
 
-    def _store_pages(self, generated: Any, context: StepContext) -> str:
-        elements = _drive(generated, context) if isinstance(generated, AsyncIterator) else iter(generated)
-        round, number, ended = self._round, 0, False
-        while not ended:
-            page, size, ended = [], 0, True
-            with self._interruption(context):
-                for element in elements:
-                    page.append(text := self._caller.encode(element, context))
-                    size += len(text)
-                    if len(page) == PAGE_ITEMS or size >= PAGE_BYTES or context.unwanted:
-                        ended = False
-                        break
-            self._engine.database.dialect.check_size("a page of the list", size)
-            if (page or not number) and not self._engine.commit(
-                generating.add_page, round.node_id, round.lease_id, number, page
-            ):
-                context.mark_unwanted()
-                raise Cancelled(f"the list of {context.node} is no longer wanted")
-            number += 1
-        return "null"
-
-    def _interruption(self, context: StepContext) -> AbstractContextManager[Any]:
-        if self._caller.timeout is None:
-            return nullcontext()
-        return interrupt_after(max(context.times_out_at - monotonic(), 1e-6))
-
     def _abandon(self, hand: Hand) -> None:
         """The process is ending. Save what finished, and spare others the wait for the lease."""
         round = self._round
         with suppress(DatabaseUnavailable):
             self._engine.commit_unless_busy(rounds.checkpoint, round, hand.report())
             self._engine.commit_unless_busy(recovery.reclaim, round.node_id, round.lease_id, abandoned=True)
-
-
-def _drive(generator: AsyncIterator[Any], context: StepContext) -> Iterator[Any]:
-    async def some() -> list[Any]:
-        elements, until = [], monotonic() + COMMIT_WINDOW
-        async for element in generator:
-            elements.append(element)
-            if monotonic() > until:
-                break
-        return elements
-
-    while elements := loop_thread().run(some(), context):
-        yield from elements

@@ -137,7 +137,15 @@ class Runs(RuleBasedStateMachine):
 
     def pass_time(self, seconds):
         self.engine.database.shift_clock(seconds)
-        Sweep(self.engine).once(has_idle_slots=True)
+        while Sweep(self.engine).once(has_idle_slots=True):
+            pass
+        if self.shape.children:
+            wanted = self.run.status().state
+            wanted = "none" if next(self.run.steps(node="items")).state.final else wanted
+            for child in self.env.flow.runs(workflow="doubling"):
+                assert child.listed.state.final or child.listed.state == wanted, (
+                    "a child did not follow its parent"
+                )
 
     @rule(dice=dice)
     def go_on(self, dice):
@@ -243,8 +251,10 @@ class Runs(RuleBasedStateMachine):
 @pytest.mark.timeout(120 + EXAMPLES)
 def test_every_interleaving_keeps_the_rules_and_can_end(database_url):
     machine = seed(SEED)(type("Runs", (Runs,), {"database_url": database_url}))
+    # The others run the same transitions, more slowly.
+    share = 1 if database_url.startswith("sqlite") else 3
     options = settings(
-        max_examples=EXAMPLES,
+        max_examples=EXAMPLES // share,
         stateful_step_count=25,
         deadline=None,
         database=None,

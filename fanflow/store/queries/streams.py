@@ -15,7 +15,7 @@ from fanflow.store.tables import items
 from fanflow.store.transaction import Transaction
 
 PAGE_ITEMS = 10_000
-PAGE_BYTES = 2_000_000
+PAGE_BYTES = 1_000_000
 
 _ENDED = Statement(
     select(*items.c["position", "state", "output"])
