@@ -12,6 +12,8 @@ RESTORE_LIMITS = "SET wait_timeout = DEFAULT, innodb_lock_wait_timeout = DEFAULT
 
 _LARGEST_BATCH = 1_000_000
 _HEADROOM = 256
+_SEPARATOR = "\x01"
+"""Escaping leaves it alone, and JSON text never holds it."""
 _INSERT = re.compile(r"(INSERT .*? VALUES )(\(.*?\))( ON DUPLICATE .*|)", re.DOTALL)
 
 
@@ -77,18 +79,38 @@ class Packets:
 
     def _statements(self, command: Command) -> Iterator[str]:
         head, row, tail = _around_rows(command.sql)
-        room, fill = self._room - len(head) - len(tail), self._cursor.mogrify
+        room, rows = self._room - len(head) - len(tail), command.parameter_rows
+        if len(rows) == 1:
+            texts = [self._cursor.mogrify(row, rows[0])]
+        else:
+            columns = map(self._literals, zip(*rows, strict=True))
+            texts = [row % literals for literals in zip(*columns, strict=True)]
+        if head and _size(together := ",".join(texts)) <= room:
+            yield from [head + together + tail] if texts else []
+            return
         fitting = []
-        for values in command.parameter_rows:
-            text = fill(row, values)
-            if len(text) * 4 <= room or _size(text) <= room:
+        for values, text in zip(rows, texts, strict=True):
+            if _size(text) <= room:
                 fitting.append(text)
             else:
                 yield from self._through_variables(head + row + tail, values)
         if head:
-            yield from (head + ",".join(rows) + tail for rows in _bundles(fitting, room))
+            yield from (head + ",".join(bundle) + tail for bundle in _bundles(fitting, room))
         else:
             yield from fitting
+
+    def _literals(self, column: Sequence[Any]) -> Sequence[Any]:
+        """A column at a time, since the driver takes longer over each value than the server does."""
+        kinds, fill = set(map(type, column)), self._cursor.mogrify
+        if kinds == {int}:
+            return column
+        if kinds == {float}:
+            return [f"{value:.17e}" for value in column]
+        if kinds == {str}:
+            escaped = fill("%s", [_SEPARATOR.join(column)])[1:-1].split(_SEPARATOR)
+            if len(escaped) == len(column):
+                return [f"'{text}'" for text in escaped]
+        return [fill("%s", [value]) for value in column]
 
     def _through_variables(self, sql: str, values: Sequence[Any]) -> Iterator[str]:
         """Send long texts ahead in pieces, so that the limit is on each value, however it is escaped."""
