@@ -29,7 +29,7 @@ from fanflow.graph.workflow import Workflow
 from fanflow.outer_transaction import OuterTransaction, commit_with
 from fanflow.reports import Backlog, Event, RunStatus
 from fanflow.run import UNKNOWN_TYPE, Run
-from fanflow.runtime import bootstep, wiring
+from fanflow.runtime import beat, bootstep, wiring
 from fanflow.runtime.board import Board, Connect
 from fanflow.runtime.celery_courier import CeleryCourier
 from fanflow.runtime.engine import Courier, Engine
@@ -77,6 +77,7 @@ class Fanflow:
         )
         if app is not None:
             bootstep.attach(app, settings.namespace, lambda: self.engine)
+            beat.register(app, self)
 
     @staticmethod
     def embedded(
@@ -186,6 +187,10 @@ class Fanflow:
         """One run for each input. All are stored, or none."""
         plans = [build_job(step, input, self.registry) for input in checked_inputs(inputs)]
         return self._start(plans, deadline=deadline, tags=tags, connection=connection, using=using)
+
+    def beat_entry(self, workflow: Workflow[Any], schedule: Any, input: Any = NO_INPUT) -> dict[str, Any]:
+        """An entry for Celery's `beat_schedule`. Each tick starts one run, however many beats send it."""
+        return beat.entry(self, workflow, schedule, input)
 
     def run(self, id: str) -> Run[Any]:
         if not is_label(run_id := str(id).strip().lower()):

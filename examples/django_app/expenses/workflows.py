@@ -1,0 +1,33 @@
+"""Totals an expense claim in euros, with one item for each of its lines."""
+
+from decimal import Decimal
+
+from expenses.models import Claim, Rate
+from fanflow import Future, Permanent, step, workflow
+
+
+@step
+def read_lines(claim_id: int) -> list[str]:
+    lines = Claim.objects.get(pk=claim_id).lines.splitlines()
+    return [line for line in lines if line.strip()]
+
+
+@step
+def convert(line: str) -> Decimal:
+    amount, currency = line.split()
+    if currency == "EUR":
+        return Decimal(amount)
+    if (rate := Rate.objects.filter(currency=currency).first()) is None:
+        raise Permanent(f"There is no rate for {currency}.")
+    return round(Decimal(amount) * rate.euros, 2)
+
+
+@step
+def save_total(amounts: list[Decimal], claim_id: int) -> None:
+    Claim.objects.filter(pk=claim_id).update(total=sum(amounts))
+
+
+@workflow
+def total_claim(claim_id: int) -> Future[None]:
+    amounts = convert.for_each(read_lines.do(claim_id), max_parallel=8, on_item_failure="drain")
+    return save_total.do(amounts, claim_id)

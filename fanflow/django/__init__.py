@@ -1,0 +1,10 @@
+"""fanflow as a Django app. Add `fanflow.django` to `INSTALLED_APPS`, and import `flow` from here."""
+
+from typing import cast
+
+from fanflow.client import Fanflow
+from fanflow.django.project import FlowProxy
+
+flow = cast(Fanflow, FlowProxy())
+
+__all__ = ["flow"]

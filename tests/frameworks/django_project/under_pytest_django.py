@@ -1,0 +1,65 @@
+"""Run by test_django.py: tests as a project would write them, with no worker and no broker."""
+
+from contextlib import suppress
+
+import pytest
+from django.core.checks import run_checks
+from django.db import connection, transaction
+from shop.models import Order
+from shop.workflows import events, look_up, name_of
+
+from fanflow import InvalidState, step
+from fanflow.django import flow
+
+pytestmark = pytest.mark.django_db
+
+
+def test_handlers_see_the_tests_rows_and_hooks_are_kept(fanflow_env):
+    run = flow.submit(look_up, Order.objects.create(name="tea").pk)
+    fanflow_env.drain()
+    fanflow_env.require_state(run, None, "completed")
+    assert run.result() == "tea"
+    assert any(event.run_id == run.id for event in events)
+
+
+def test_a_failing_handler_leaves_the_tests_transaction_alone(fanflow_env):
+    Order.objects.create(name="tea")
+    fanflow_env.require_state(fanflow_env.run(look_up, -1), None, "failed")
+    assert Order.objects.count() == 1
+
+
+def test_a_block_inside_the_test_commits_or_rolls_back(fanflow_env):
+    with suppress(ZeroDivisionError), transaction.atomic():
+        flow.submit(look_up, Order.objects.create(name="dropped").pk)
+        raise ZeroDivisionError
+    with transaction.atomic():
+        run = flow.submit(look_up, Order.objects.create(name="kept").pk)
+        with pytest.raises(InvalidState):
+            run.result()
+    assert flow.runs() == [run]
+    assert run.result() == "kept"
+
+
+def test_without_the_fixture_runs_go_to_the_test_database():
+    assert flow.runs() == []
+    assert "test" in flow.database.url.database
+    assert connection.vendor == "sqlite" or flow.database.url.database == connection.settings_dict["NAME"]
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"redis_url": "redis://127.0.0.1"}, []),
+        ({}, ["W001"]),
+        ({"embedded": True}, ["W003"]),
+        ({"embedded": "yes"}, ["E001"]),
+        ({"leese": 3}, ["E001"]),
+        ({"database": "absent"}, ["E001"]),
+        ({"celery": "shop.absent:app"}, ["E001"]),
+        ({"redis_url": "redis://127.0.0.1", "include": [step(name=name_of.name)(lambda: 1)]}, ["E002"]),
+    ],
+)
+def test_system_checks_name_what_is_wrong(settings, config, expected):
+    settings.FANFLOW = config
+    found = run_checks(tags=["fanflow"], include_deployment_checks=True)
+    assert [message.id.removeprefix("fanflow.") for message in found] == expected

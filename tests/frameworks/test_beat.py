@@ -1,0 +1,95 @@
+import sys
+from datetime import datetime, timedelta
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+from celery import Celery
+from celery.schedules import crontab
+
+from fanflow import Fanflow, FanflowError
+from fanflow.runtime import beat
+from tests.frameworks import celery_host
+from tests.frameworks.celery_host import report
+from tests.support.cluster import APP_MODULE
+from tests.support.process import REPOSITORY, Process
+from tests.support.waiting import wait_until
+
+WAIT = 30
+
+
+def test_two_beats_behind_a_backed_up_queue_start_one_run_for_each_tick(make_cluster, tmp_path):
+    cluster = make_cluster([celery_host])
+    command = [sys.executable, "-m", "celery", "-A", f"{APP_MODULE}:app", "beat", "-l", "INFO", "-s"]
+    beats = [
+        Process([*command, tmp_path / name], tmp_path / f"{name}.log", cluster.environment(), cwd=REPOSITORY)
+        for name in "ab"
+    ]
+    try:
+        wait_until(
+            lambda: all(each.log().count("Sending due task report") >= 5 for each in beats), timeout=60
+        )
+    finally:
+        for each in beats:
+            each.kill()
+            print(each.log())
+    with cluster.app.connection_for_read() as connection:
+        queue = connection.SimpleQueue(cluster.app.amqp.queues[cluster.default_queue])
+        messages = [queue.get(timeout=WAIT) for _ in range(queue.qsize())]
+        ticks = {message.payload[1]["sent_at"] // 0.5 for message in messages}
+        for message in messages:
+            message.requeue()
+    assert 4 <= len(ticks) < len(messages)
+
+    # One process takes the messages in order, so the marker's run ends after all of them.
+    marker = cluster.flow.enqueue(celery_host.add, [])
+    cluster.start_worker(concurrency=1)
+    marker.result(WAIT)
+    wait_until(lambda: len(cluster.flow.runs(workflow=report)) >= len(ticks))
+    assert [run.result(WAIT) for run in cluster.flow.runs(workflow=report)] == [3] * len(ticks)
+
+
+@pytest.fixture
+def flow(sqlite_url, redis_url):
+    with Celery(set_as_current=False, broker="memory://") as app:
+        app.conf.timezone = "Europe/Berlin"
+        with Fanflow(app, database_url=sqlite_url, redis_url=redis_url, include=[celery_host]) as flow:
+            flow.migrate()
+            yield flow
+
+
+def send(flow, entry, *moments):
+    for moment in moments:
+        sent_at = datetime.fromisoformat(moment).timestamp()
+        flow.app.tasks[entry["task"]].apply(entry["args"], {"sent_at": sent_at}, throw=True)
+    return len(flow.runs())
+
+
+def test_a_late_beat_does_not_repeat_a_crontabs_tick(flow):
+    entry = flow.beat_entry(report, crontab(minute=30, hour=7), input=[1])
+    on_time, second_beat, restarted = "2026-03-28T07:30+01", "2026-03-28T07:30:01+01", "2026-03-29T07:29+02"
+    assert send(flow, entry, on_time, second_beat, "2026-03-28T19:00+01", restarted) == 1
+    assert send(flow, entry, "2026-03-29T07:30+02") == 2
+    assert send(flow, flow.beat_entry(report, crontab(minute=30, hour=7), input=[2]), on_time) == 3
+
+
+@pytest.mark.parametrize("start", ["2026-03-28T23:00Z", "2026-10-24T23:00Z"])
+def test_ticks_stay_apart_when_the_clocks_change(flow, start):
+    timing = flow.beat_entry(report, crontab(minute="0,30"), input=[])["args"][2]
+    moments = [datetime.fromisoformat(start).timestamp() + 1800 * n for n in range(8)]
+    assert all(a < b for a, b in pairwise(beat.next_tick(flow.app, timing, moment) for moment in moments))
+
+
+def test_an_interval_is_due_at_its_next_whole_multiple(flow):
+    schedule = flow.beat_entry(report, timedelta(hours=1), input=[])["schedule"]
+    schedule.nowfun = lambda: datetime.fromisoformat("2026-01-01T10:50Z")
+    assert schedule.is_due(datetime.fromisoformat("2026-01-01T10:20Z")) == (False, 600)
+    assert schedule.is_due(datetime.fromisoformat("2026-01-01T09:59Z")).is_due
+
+
+@pytest.mark.parametrize(
+    ("schedule", "input"), [(0, []), ("hourly", []), (SimpleNamespace(), []), (5, "text")]
+)
+def test_a_wrong_schedule_or_input_is_refused_at_once(flow, schedule, input):
+    with pytest.raises(FanflowError):
+        flow.beat_entry(report, schedule, input=input)
