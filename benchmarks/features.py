@@ -1,0 +1,143 @@
+"""Time async items, streams, child runs and a rate limit. Exits with 1 if a "must" is missed.
+
+python -m benchmarks.features [async] [huge] [children] [rate] [--repeat N]
+"""
+
+import argparse
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from statistics import median
+
+from celery import chain, chord
+
+from benchmarks import feature_jobs
+from benchmarks.__main__ import judge
+from benchmarks.feature_jobs import RATE
+from benchmarks.job import Job
+from benchmarks.measure import WIDE, median_time, time_runs, warm_up
+from benchmarks.systems import TIMEOUT, on_fanflow
+from benchmarks.systems.on_celery import Chord
+from benchmarks.workloads import Goal
+from tests.support.cluster import Cluster
+from tests.support.servers import PrivateRedis, fresh_postgres_database
+from tests.support.waiting import wait_until
+
+PROCESSES = 2
+HUGE = Job(1_000_000)
+
+Figures = Iterator[tuple[Goal, float]]
+
+
+def goal(label: str, must: float | None = None, aim: float | None = None, higher: bool = False) -> Goal:
+    return Goal(label, lambda results: results["fanflow"]["figure"], must, aim, higher)
+
+
+def measure_async(cluster: Cluster, repeat: int) -> Figures:
+    """20,000 async items of 100 ms, cap 1,000"""
+    submit = partial(cluster.flow.submit, feature_jobs.overlapping)
+    time_runs(submit, Job(1_000, nap=0.01, cap=1_000))
+    yield goal("time / ideal 2 s", 1.3, 1.1), median_time(submit, Job(20_000, nap=0.1, cap=1_000), repeat) / 2
+
+
+def measure_huge(cluster: Cluster, repeat: int) -> Figures:
+    """1,000,000 items, streamed in and out"""
+    wide = median_time(partial(cluster.flow.submit, on_fanflow.sum_of_squares), WIDE, max(repeat, 3))
+    seconds = median_time(partial(cluster.flow.submit, feature_jobs.streamed), HUGE, repeat)
+    yield goal("seconds", 60, 30), seconds
+    yield goal("time per item / wide", 1.3), (seconds / HUGE.count) / (wide / WIDE.count)
+
+    run = cluster.flow.submit(feature_jobs.streamed, HUGE)
+    wait_until(lambda: run.progress("items").completed > HUGE.count // 10, "a tenth of the items", TIMEOUT)
+    progress = partial(run.progress, "items")
+    for name, call in [("progress", progress), ("pause", run.pause), ("resume", run.resume)]:
+        yield goal(f"{name}, ms", 1_000), _milliseconds(call)
+    completed = progress().completed
+    wait_until(lambda: progress().completed > completed, "the run to go on")
+    yield goal("cancel, ms", 1_000), _milliseconds(run.cancel)
+
+    (worker,) = cluster.workers
+    processes = {"client": "self", "worker": worker.pid}
+    processes |= {f"child {number}": pid for number, pid in enumerate(worker.child_pids(), 1)}
+    for name, pid in processes.items():
+        yield goal(f"peak MB of {name}", 200), _peak_megabytes(pid)
+
+
+def measure_children(cluster: Cluster, repeat: int) -> Figures:
+    """1,000 child runs of three steps, and 1,000 chains of three tasks in a plain chord"""
+    item, hand_on, total = itemgetter("plain_item", "plain_hand_on", "plain_total")(cluster.app.tasks)
+
+    def submit_chains(job: Job) -> Chord:
+        chains = [chain(item.s(n), hand_on.s(), hand_on.s(), app=cluster.app) for n in range(job.count)]
+        return Chord(chord(chains, total.s(), app=cluster.app).delay())
+
+    seconds = []
+    for submit in (partial(cluster.flow.submit, feature_jobs.children), submit_chains):
+        time_runs(submit, Job(20))
+        seconds.append(median_time(submit, Job(1_000), repeat))
+    yield goal("child runs, seconds"), seconds[0]
+    yield goal("chains, seconds"), seconds[1]
+    yield goal("speed / chains", 1, higher=True), seconds[1] / seconds[0]
+
+
+def measure_rate(cluster: Cluster, repeat: int) -> Figures:
+    """2,200 instant items under a limit of 200 a second"""
+    shares, windows = [], []
+    for _ in range(repeat):
+        starts = sorted(cluster.flow.submit(feature_jobs.rate_limited, 11 * RATE).result(TIMEOUT))
+        # The first allowance is a free burst, so each start is timed from its like ten windows earlier.
+        shares.append(10 / median(late - early for early, late in zip(starts, starts[-RATE:], strict=False)))
+        windows += [late - early for early, late in zip(starts, starts[RATE:], strict=False)]
+    yield goal("delivered share, %", 95, higher=True), 100 * median(shares)
+    yield goal("least ms for 201 starts", 1_000, higher=True), 1_000 * min(windows)
+
+
+MEASURES = {"async": measure_async, "huge": measure_huge, "children": measure_children, "rate": measure_rate}
+
+
+@contextmanager
+def warm_cluster() -> Iterator[Cluster]:
+    with PrivateRedis() as redis, fresh_postgres_database() as url:
+        on_fanflow._require_durable_commits(url)
+        settings = {"broker_transport_options": {}, "result_backend": redis.url}
+        with Cluster([on_fanflow, feature_jobs], url, redis.url, celery_settings=settings) as cluster:
+            cluster.start_worker(concurrency=PROCESSES)
+            warm_up(partial(cluster.flow.submit, on_fanflow.sum_of_squares), PROCESSES)
+            yield cluster
+
+
+def _milliseconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return 1_000 * (time.perf_counter() - start)
+
+
+def _peak_megabytes(pid: int | str) -> float:
+    """Linux keeps each process's highest resident size."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) * 1024 / 1e6
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.features", description=__doc__.split("\n")[0])
+    parser.add_argument("workloads", nargs="*", metavar="workload", help=f"from: {', '.join(MEASURES)}")
+    parser.add_argument("--repeat", type=int, default=3, metavar="N", help="timings per median (default: 3)")
+    arguments = parser.parse_args()
+    if not set(arguments.workloads) <= set(MEASURES) or arguments.repeat < 1:
+        parser.error(f"choose workloads from {', '.join(MEASURES)}, and a --repeat of at least 1")
+    verdicts = []
+    for name in arguments.workloads or MEASURES:
+        print(f"\n{name}: {MEASURES[name].__doc__} ({PROCESSES} processes)", flush=True)
+        with warm_cluster() as cluster:
+            for its_goal, figure in MEASURES[name](cluster, arguments.repeat):
+                verdicts.append(judge(its_goal, {"fanflow": {"figure": figure}}))
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
