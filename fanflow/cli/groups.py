@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from fanflow.cli import answering, checking, control, deploying, looking, starting, upkeep
+from fanflow.cli import answering, checking, control, deploying, looking, serving, starting, upkeep
 from fanflow.cli.exits import Exit, Failure
 from fanflow.cli.parameters import text
 from fanflow.cli.target import Target, import_app
@@ -38,6 +38,7 @@ COMMANDS = (
     upkeep.migrate,
     upkeep.purge,
     deploying.doctor,
+    serving.dashboard,
 )
 
 

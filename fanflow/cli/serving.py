@@ -1,0 +1,50 @@
+"""The command that serves the dashboard."""
+
+import os
+import secrets
+
+import click
+
+from fanflow.cli.exits import Failure
+from fanflow.cli.parameters import text
+from fanflow.cli.target import Target
+
+_TOKEN_VARIABLE = "FANFLOW_DASHBOARD_TOKEN"
+_LARGEST_FORM = 2**20
+
+
+@click.command()
+@click.option("--host", type=text, default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8765, show_default=True, help="0 for a free one."
+)
+@click.option("--read-only", is_flag=True, help="Show runs, and refuse every action.")
+def dashboard(host: str, port: int, read_only: bool) -> None:
+    """Serve the web dashboard.
+
+    It prints a link with a new token, unless FANFLOW_DASHBOARD_TOKEN holds one.
+    """
+    try:
+        from waitress.server import create_server
+
+        from fanflow.dashboard.standalone import Dashboard
+    except ModuleNotFoundError as error:
+        raise Failure(f"The dashboard needs {error.name}. Install fanflow[dashboard].") from error
+    flow, given = Target.current().client(), os.environ.get(_TOKEN_VARIABLE, "").strip()
+    token = given or secrets.token_urlsafe(32)
+    application = Dashboard(flow, token, read_only=read_only)
+    flow.database.check_schema()
+    try:
+        server = create_server(application, host=host, port=port, max_request_body_size=_LARGEST_FORM)
+    except (OSError, ValueError) as error:
+        raise Failure(
+            f"Cannot listen on {host} port {port}: {error}. Give another --host or --port."
+        ) from error
+    # A name with several addresses gets a server that has no single port.
+    port = getattr(server, "effective_port", port)
+    address = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+    # A lasting token is kept out of logs.
+    click.echo(
+        f"{address} takes the token in {_TOKEN_VARIABLE}." if given else f"Open {address}?token={token}"
+    )
+    server.run()

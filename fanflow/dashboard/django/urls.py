@@ -1,0 +1,54 @@
+"""`path("fanflow/", include("fanflow.dashboard.django.urls"))`"""
+
+from typing import Any
+
+from django.apps import apps
+from django.contrib.auth.views import redirect_to_login
+from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.db import connections, transaction
+from django.http import HttpRequest, HttpResponse
+from django.middleware.csrf import get_token
+from django.urls import NoReverseMatch, re_path, reverse
+from django.views.decorators.csrf import csrf_protect
+
+from fanflow.dashboard import routes
+from fanflow.dashboard.exchange import Visit
+from fanflow.django import flow
+
+if not apps.is_installed("fanflow.dashboard.django"):
+    raise ImproperlyConfigured('Add "fanflow.dashboard.django" to INSTALLED_APPS, for its permissions.')
+
+
+@csrf_protect
+def dashboard(request: HttpRequest, path: str) -> HttpResponse:
+    user: Any = request.user
+    if not user.is_authenticated:
+        return redirect_to_login(request.get_full_path(), _admin_login())
+    if not (user.is_active and user.is_staff and user.has_perm("fanflow_dashboard.view_run")):
+        raise PermissionDenied("The dashboard is for staff with the permission fanflow_dashboard.view_run.")
+    visit = Visit(
+        method=request.method or "GET",
+        base=request.path.removesuffix(path).removesuffix("/"),
+        path=path,
+        query=request.GET.dict(),
+        form=request.POST.dict(),
+        may_act=user.has_perm("fanflow_dashboard.control_run"),
+        csrf=("csrfmiddlewaretoken", get_token(request)),
+    )
+    answer = routes.respond(flow, visit)
+    return HttpResponse(answer.body, status=answer.status, headers=answer.headers)
+
+
+def _admin_login() -> str | None:
+    try:
+        return reverse("admin:login")
+    except NoReverseMatch:
+        return None
+
+
+# Under ATOMIC_REQUESTS a signal would join the request's transaction, and could not say whether it won.
+for _alias in connections:
+    transaction.non_atomic_requests(_alias)(dashboard)
+
+app_name = "fanflow_dashboard"
+urlpatterns = [re_path(r"^(?P<path>.*)$", dashboard, name="page")]

@@ -1,0 +1,112 @@
+"""The pages under a run: a fan-out's items, one step or item, the run's values and its audit trail."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fanflow.dashboard import nodes
+from fanflow.dashboard.exchange import Answer, Visit, redirect
+from fanflow.dashboard.fields import whole_number
+from fanflow.dashboard.rendering import page
+from fanflow.documents.message import Message
+from fanflow.errors import InvalidState, InvalidValue, RunNotCompleted
+from fanflow.masking import Withheld
+from fanflow.reports import StepStatus
+from fanflow.run import Run
+
+_PAGE = 25
+_AUDIT_PAGE = 100
+_MOST_ERRORS = 20
+_LONGEST_VALUE = 100_000
+
+
+@dataclass(frozen=True)
+class Value:
+    text: str = ""
+    excuse: str = ""
+    """Why there is no text."""
+
+    @property
+    def indented(self) -> str:
+        return json.dumps(json.loads(self.text), indent=2, ensure_ascii=False)
+
+
+def show_list(visit: Visit, run: Run[Any]) -> Answer:
+    node = _status_of(run, visit.query.get("node", ""))
+    if node.items is None:
+        return redirect(visit.url("runs", run.id, "node", name=node.node))
+    state, like = visit.query.get("state") or None, visit.query.get("like")
+    first = whole_number(visit.query, "first") or 0
+    if first >= node.items.total:
+        found = []
+    elif like:
+        found = run.failed_like(like, first=first, limit=_PAGE + 1)
+    else:
+        after = f"{node.node}[{first - 1}]" if first else node.node
+        # Asking for no more than there are spares a search to the end for the rest.
+        most = min(_PAGE + 1, dict(nodes.counts(node.items)).get(state, 0) if state else _PAGE + 1)
+        found = list(run.steps(node=node.node, state=state, after=after, limit=most))
+    return page(
+        visit,
+        "items.html",
+        run=run.listed,
+        node=node,
+        state="discarded" if like else state,
+        like=like,
+        first=first,
+        rows=[(item, _value(run.masked.input, item.node)) for item in found[:_PAGE]],
+        next_index=found[_PAGE].item_index if len(found) > _PAGE else None,
+        failures=run.failures(node.node, _MOST_ERRORS)
+        if node.items.discarded and (like or state == "discarded")
+        else [],
+        nodes=nodes,
+    )
+
+
+def show_one(visit: Visit, run: Run[Any]) -> Answer:
+    step = _status_of(run, visit.query.get("name", ""))
+    if step.items is not None:
+        return redirect(visit.url("runs", run.id, "items", node=step.node))
+    whole = _status_of(run, step.fan_out) if step.fan_out else step
+    values = {"Input": _value(run.masked.input, step.node)}
+    if step.state == "completed":
+        values["Output"] = _value(run.masked.output, step.node)
+    return page(visit, "node.html", run=run.listed, step=step, node=whole, values=values, nodes=nodes)
+
+
+def go_to_child(visit: Visit, run: Run[Any]) -> Answer:
+    return redirect(visit.url("runs", run.child(visit.query.get("name", "")).id))
+
+
+def show_run_values(visit: Visit, run: Run[Any]) -> Answer:
+    values = {"Input": _value(run.masked.input, None), "Result": _value(run.masked.output, None)}
+    return page(visit, "values.html", run=run.listed, values=values)
+
+
+def show_audit_trail(visit: Visit, run: Run[Any]) -> Answer:
+    try:
+        found = json.loads(run.masked.output())
+    except RunNotCompleted as failure:
+        found = failure.partial
+    try:
+        message = Message.model_validate(found)
+    except ValueError:
+        raise InvalidState(
+            "Only a run of documents that has completed or failed has an audit trail."
+        ) from None
+    first = whole_number(visit.query, "first") or 0
+    return page(visit, "audit.html", run=run.listed, message=message, first=first, per_page=_AUDIT_PAGE)
+
+
+def _status_of(run: Run[Any], name: str) -> StepStatus:
+    for status in run.steps(node=name, limit=1):
+        return status
+    raise InvalidValue(f"{name} does not exist yet. Look again once its fan-out has its items.")
+
+
+def _value(read: Callable[..., str], node: str | None) -> Value:
+    try:
+        return Value(read(node, longest=_LONGEST_VALUE))
+    except (Withheld, InvalidState, InvalidValue, RunNotCompleted) as error:
+        return Value(excuse=str(error))

@@ -1,0 +1,74 @@
+"""The whole cluster's counts, added up in Redis, since a worker's many processes cannot each be scraped."""
+
+import atexit
+import json
+import os
+import threading
+from bisect import bisect_left
+from collections import defaultdict
+from contextlib import suppress
+
+from fanflow.client import Fanflow
+from fanflow.errors import FanflowError
+from fanflow.telemetry.catalogue import SECONDS, Metric
+
+SUM = -1
+Series = tuple[str, tuple[str, ...], int]
+"""A metric's name, its labels' values, and `SUM` or the number of a histogram's bucket."""
+
+_KEY = "metrics"
+_FLUSH_AFTER = 1.0
+_EXPIRY = 7 * 86_400
+_ADD = f"""
+for n = 1, #ARGV, 2 do redis.call('HINCRBYFLOAT', KEYS[1], ARGV[n], ARGV[n + 1]) end
+redis.call('EXPIRE', KEYS[1], {_EXPIRY})
+"""
+_READ = "return redis.call('HGETALL', KEYS[1])"
+
+
+class Tally:
+    """One process's counts since it last sent them. While Redis is down they are dropped."""
+
+    def __init__(self, flow: Fanflow) -> None:
+        self._flow = flow
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._unsent: dict[Series, float] = defaultdict(float)
+        atexit.register(self.flush)
+
+    def count(self, metric: Metric, labels: tuple[str, ...]) -> None:
+        with self._lock:
+            self._flush_soon()
+            self._unsent[metric.name, labels, SUM] += 1
+
+    def observe(self, metric: Metric, labels: tuple[str, ...], seconds: float) -> None:
+        with self._lock:
+            self._flush_soon()
+            self._unsent[metric.name, labels, SUM] += seconds
+            self._unsent[metric.name, labels, bisect_left(SECONDS, seconds)] += 1
+
+    def flush(self) -> None:
+        # A forked child inherits the exit handler, and with it counts that are its parent's to send.
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            unsent, self._unsent = self._unsent, defaultdict(float)
+        if pairs := [part for series, value in unsent.items() for part in (json.dumps(series), value)]:
+            with suppress(FanflowError):
+                self._flow.engine.board.run(_ADD, [_KEY], *pairs)
+
+    def _flush_soon(self) -> None:
+        if not self._unsent:
+            timer = threading.Timer(_FLUSH_AFTER, self.flush)
+            timer.daemon = True
+            timer.start()
+
+
+def read(flow: Fanflow) -> dict[Series, float]:
+    """Empty if the flow has no Redis, or it is down."""
+    flat = flow.engine.board.run(_READ, [_KEY]) or []
+    fields = map(json.loads, flat[::2])
+    return {
+        (name, tuple(labels), part): float(value)
+        for (name, labels, part), value in zip(fields, flat[1::2], strict=True)
+    }

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from fanflow import Fanflow
+from fanflow.cli import group_for
+from fanflow.masking import MASK, Withheld
+from tests.dashboard import jobs
+from tests.dashboard.visiting import words
+from tests.support.command import invoke
+
+MASKED = {"user": "ada", "password": MASK, "pin": MASK}
+
+
+def test_no_page_shows_a_secret(env, visitor):
+    run, job = env.run(jobs.logins, jobs.LOGIN), env.flow.enqueue(jobs.log_in, jobs.LOGIN)
+    pages = ("values", "node?name=once", "node?name=log_in[0]", "items?node=log_in")
+    for address in (*(f"{run.id}/{page}" for page in pages), f"{job.id}/values"):
+        shown = words(visitor.get(f"/runs/{address}"))
+        assert "ada" in shown and MASK in shown
+        assert "hunter2" not in shown and "987654321" not in shown
+
+
+def test_a_secret_that_passed_into_an_untyped_step_is_withheld(env, visitor):
+    shown = words(visitor.get(f"/runs/{env.run(jobs.logins, jobs.LOGIN).id}/node?name=untyped"))
+    assert shown.count("Withheld") == 2
+    assert "hunter2" not in shown
+
+
+def test_the_command_line_masks_unless_told_to_reveal(env):
+    run, group = env.run(jobs.logins, jobs.LOGIN), group_for(env.flow)
+    assert json.loads(invoke("output", run.id, group=group).stdout)[0]["value"] == {"sessions": [MASKED]}
+    assert "hunter2" in invoke("output", run.id, "--reveal", group=group).stdout
+
+
+def test_a_trial_run_prints_its_result_masked():
+    login = '{"user": "ada", "password": "hunter2", "pin": 1}'
+    printed = invoke("run", "tests.dashboard.jobs:logins", login).stdout
+    assert json.loads(printed)[0]["value"] == {"sessions": [MASKED]}
+
+
+def test_without_the_code_only_runs_that_have_secrets_are_withheld(env):
+    plain, secret = env.run(jobs.echo, "hello"), env.run(jobs.logins, jobs.LOGIN)
+    url = env.flow.database.url.render_as_string()
+    assert invoke("--database", url, "output", plain.id).stdout == '"hello"\n'
+    refused = invoke("--database", url, "output", secret.id)
+    assert (refused.exit_code, refused.stdout) == (2, "")
+    assert "--reveal" in refused.stderr
+    with Fanflow(database_url=url) as bare:
+        for node in (None, "once", "log_in", "log_in[0]"):
+            with pytest.raises(Withheld):
+                bare.run(secret.id).masked.input(node)

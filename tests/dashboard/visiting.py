@@ -1,0 +1,29 @@
+"""Using the dashboard without a browser."""
+
+import re
+from html import unescape
+
+TOKEN = "a-token-for-the-tests"
+
+
+def csrf_field(html):
+    return dict(re.findall(r'name="(\w*csrf\w*)" value="(\w+)"', html))
+
+
+def act(client, page, action, **form):
+    return client.post(
+        f"{page}/{action}", data=csrf_field(client.get(page).text) | form, follow_redirects=True
+    )
+
+
+def words(response):
+    return " ".join(unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
+
+def keys_of_rows(response):
+    return re.findall(r'<tr data-key="([^"]*)"', response.text)
+
+
+def next_page(response):
+    found = re.search(r'rel="next" href="([^"]*)"', response.text)
+    return found and unescape(found[1])
