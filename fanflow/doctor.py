@@ -49,7 +49,7 @@ def _database(flow: Fanflow) -> Iterator[Verdict]:
         yield "error", str(error)
         return
     largest = database.dialect.largest_value
-    limit = "" if largest is None else f" Its max_allowed_packet limits a value to {largest:,} bytes."
+    limit = "" if largest is None else f" It takes values of up to {largest:,} bytes."
     yield "ok", f"{database} has the schema that this release needs.{limit}"
 
 

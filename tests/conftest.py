@@ -10,17 +10,21 @@ from tests.support.process import is_setting
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-pair", action="store_true", help="Try every database with every broker.")
+    parser.addoption("--all-servers", action="store_true", help="Run each test on every database and broker.")
 
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         database, broker = given.get("migrated_url") or given.get("database_url"), given.get("broker_kind")
-        if (only := item.get_closest_marker("brokers")) and broker not in only.args:
+        if only := item.get_closest_marker("brokers"):
+            return broker in only.args
+        if config.getoption("all_servers"):
+            return True
+        # These two differ little from PostgreSQL and from classic queues, so the core behaviour will do.
+        if (database == "pgbouncer" or broker == "quorum") and item.path.parent.name != "behaviour":
             return False
-        is_pair = database and broker and not only
-        return not is_pair or (database, broker) in servers.PAIRS or config.getoption("every_pair")
+        return not (database and broker) or (database, broker) in servers.PAIRS
 
     items[:] = filter(is_wanted, items)
 

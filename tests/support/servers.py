@@ -189,7 +189,7 @@ BROKERS: dict[str, Callable[[], str]] = {
 }
 BROKER_SETTINGS: dict[str, dict[str, Any]] = {"quorum": QUORUM_QUEUES}
 
-# A test that takes both runs on these pairs only, unless pytest is given --every-pair.
+# A test that takes both runs on these pairs only, unless pytest is given --all-servers.
 PAIRS = {("sqlite", "redis"), ("postgresql", "redis"), ("mysql", "rabbitmq"), ("pgbouncer", "quorum")}
 
 
