@@ -33,6 +33,7 @@ class _Held:
     engine: Engine
     round: Round
     hand: Hand
+    unwanted: threading.Event
     renewed_at: float
     checkpointed: bool = False
 
@@ -44,9 +45,9 @@ class Keeper:
         self._running = False
         self._looked_at: WeakKeyDictionary[Engine, float] = WeakKeyDictionary()
 
-    def hold(self, engine: Engine, round: Round, hand: Hand) -> None:
+    def hold(self, engine: Engine, round: Round, hand: Hand, unwanted: threading.Event) -> None:
         with self._lock:
-            self._held[round.lease_id] = _Held(engine, round, hand, hand.taken_at)
+            self._held[round.lease_id] = _Held(engine, round, hand, unwanted, hand.taken_at)
             if not self._running:
                 self._running = True
                 threading.Thread(target=self._keep, name="fanflow-keeper", daemon=True).start()
@@ -89,7 +90,7 @@ class Keeper:
             live = engine.database.read(recovery.live_leases, ids)
             for held in slow:
                 if held.round.lease_id not in live:
-                    held.hand.unwanted.set()
+                    held.unwanted.set()
         for held in claims:
             if not held.checkpointed and (report := held.hand.report_if_stuck()):
                 engine.commit_unless_busy(rounds.checkpoint, held.round, report)

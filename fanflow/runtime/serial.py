@@ -59,10 +59,9 @@ class Serial:
         indexes, rows = claim.items.indexes(), claim.answer.rows
         hand = Hand(claim.sequence, indexes, [row[1] for row in rows], claim.claimed_at, locked_at)
         scope = scope_of(self._engine, claim)
-        scope.unwanted = hand.unwanted
         self._halt_index, self._checking = None, 0.0
         began = monotonic()
-        keeper().hold(self._engine, self._round, hand)
+        keeper().hold(self._engine, self._round, hand, scope.unwanted)
         try:
             handled = self._work_through(hand, scope, indexes, rows)
         except BaseException:

@@ -44,7 +44,7 @@ class Ranges:
         return (range(start, stop) for start, stop in self.bounds)
 
     def __len__(self) -> int:
-        return sum(stop - start for start, stop in self.bounds)
+        return sum([stop - start for start, stop in self.bounds])
 
     def __contains__(self, index: int) -> bool:
         after = bisect_right(self.bounds, index, key=lambda bound: bound[0])
@@ -88,6 +88,9 @@ class Ranges:
         return Ranges((max(start, limit), stop) for start, stop in self.bounds if stop > limit)
 
     def lowest(self, count: int) -> "Ranges":
+        if len(self.bounds) == 1 and count > 0:
+            start, stop = self.bounds[0]
+            return self if stop - start <= count else Ranges([(start, start + count)])
         taken = []
         for start, stop in self.bounds:
             if count <= 0:

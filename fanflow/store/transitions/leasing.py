@@ -29,9 +29,8 @@ _DELEGATED = Statement(select(items.c.position).where(OF_NODE, items.c.state == 
 def hold(change: Change, node: Node, lease: Lease, held: Ranges) -> None:
     """Set what a lease holds. One that holds nothing does not exist."""
     node.leases += bool(held) - bool(lease.held)
-    node.leased_places -= len(lease.running)
+    node.leased_places += len(held) - len(lease.held) if lease.concurrent else bool(held) - bool(lease.held)
     lease.held = held
-    node.leased_places += len(lease.running)
     if held:
         change.leases[lease.id] = lease
     else:
@@ -39,6 +38,8 @@ def hold(change: Change, node: Node, lease: Lease, held: Ranges) -> None:
 
 
 def give_back(change: Change, node: Node, lease: Lease, returned: Ranges, *, suspect: bool = False) -> None:
+    if not returned:
+        return
     if suspect or lease.alone:
         node.suspects |= returned
     else:

@@ -79,9 +79,9 @@ def _record(change: Change, node: Node, lease: Lease, report: Report, round: Rou
     """Leaves the lease with only what is still running."""
     done = report.done.within(lease.held)
     _announce_starts(change, node, lease, report, round)
-    settled = Ranges.of(done.indexes) | Ranges.of(
-        chain(report.children, (each.index for each in report.failures))
-    )
+    settled = Ranges.of(done.indexes)
+    if report.children or report.failures:
+        settled |= Ranges.of(chain(report.children, (each.index for each in report.failures)))
     if round.limited:
         settled |= gates.record(change, node, lease, report)
     leasing.hold(change, node, lease, lease.held - settled)
