@@ -1,5 +1,6 @@
 """Where MariaDB and MySQL differ: collations, the packet limit, and counts of rows."""
 
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from fanflow.store.transitions import submitting
 from fanflow.store.transitions.permits import take_permits
 from fanflow.testing import Environment
 from tests.support import servers
+from tests.support.command import run_program
 from tests.support.statements import count_statements
 from tests.support.waiting import wait_until
 
@@ -187,14 +189,42 @@ def test_taking_a_permit_waits_for_no_other_lease(env, small_packets):
         assert env.flow.database.change_unless_busy(take_permits, 7, 2, 2, [0, 1]).result == {0}
 
 
-def test_racing_migrations_all_succeed(mysql_url):
-    def migrate(_):
-        with Fanflow(None, database_url=mysql_url.replace("mysql:", "mariadb:")) as flow:
-            flow.migrate()
-            return flow.runs()
+def test_a_process_frozen_in_a_transaction_loses_its_locks(small_packets):
+    def freeze(tx):
+        Change.of_run(tx, run.id)
+        if not frozen.is_set():
+            frozen.set()
+            thawed.wait(60)
 
+    frozen, thawed = threading.Event(), threading.Event()
+    keywords = {"namespace": servers.unique_name(), "include": [__name__], "lease": 1}
+    with Fanflow(None, database_url=small_packets, **keywords) as flow, ThreadPoolExecutor(1) as pool:
+        run = flow.enqueue(length, "x")
+        holder = pool.submit(flow.database.change, freeze)
+        assert frozen.wait(20)
+        run.cancel()
+        assert (run.status().state, holder.done()) == ("cancelled", False)
+        thawed.set()
+
+
+def test_a_client_goes_on_after_the_server_has_dropped_its_connections(env, small_packets):
+    first = env.flow.enqueue(length, "x")
+    with servers.connect_mysql(small_packets) as admin:
+        (cursor := admin.cursor()).execute(
+            "SELECT id FROM information_schema.processlist WHERE db = DATABASE()"
+        )
+        others = {number for (number,) in cursor.fetchall()} - {admin.thread_id()}
+        assert others
+        for number in others:
+            admin.query(f"KILL {number}")
+    assert (finish(env, env.flow.enqueue(length, "xx")), first.result(timeout=0)) == (2, 1)
+
+
+def test_racing_migrations_all_succeed(mysql_url):
+    url = mysql_url.replace("mysql:", "mariadb:")
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(migrate, range(3))) == [[]] * 3
+        ends = list(pool.map(lambda _: run_program("--database", url, "migrate"), range(3)))
+    assert [(end.returncode, end.stderr) for end in ends] == [(0, "")] * 3
 
 
 def test_a_migration_that_was_cut_short_is_finished_by_the_next(mysql_url):
