@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import thread as executors
 from contextlib import ExitStack
@@ -22,9 +23,11 @@ from fanflow.runtime.celery_courier import CeleryCourier
 from fanflow.runtime.embedded import EmbeddedCelery, EmbeddedWorker
 from fanflow.runtime.engine import Courier
 from fanflow.settings import Keywords
+from fanflow.store.queries import survey
 
 _CONCURRENCY = 4
 _GRACE_AT_EXIT = 3.0
+_GRACE_FOR_ENDINGS = 10.0
 
 logger = logging.getLogger("fanflow")
 
@@ -59,11 +62,18 @@ class Embedded(_Serverless):
             super().__init__(keywords)
             stack.callback(super().close)
             stack.callback(self._start_worker(concurrency).stop)
+            stack.callback(self._let_endings_run)
             self._running = stack.pop_all()
 
     def close(self) -> None:
         """Stop the worker, once the handlers that are running have returned."""
         self._running.close()
+
+    def _let_endings_run(self) -> None:
+        """A result comes before its run's `at_end` nodes, and a script would otherwise exit without them."""
+        until = time.monotonic() + _GRACE_FOR_ENDINGS
+        while self.database.read(survey.has_unfinished_endings) and time.monotonic() < until:
+            time.sleep(0.01)
 
 
 class EmbeddedOnDemand(_Serverless):

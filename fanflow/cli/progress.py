@@ -31,16 +31,18 @@ _COLOURS = {
 
 
 def follow(run: Run[Any], timeout: timedelta | None, quiet: bool) -> RunStatus:
-    """Show progress until the run ends."""
+    """Show progress until the run, and its `at_end` nodes, have ended."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout.total_seconds()
     with nullcontext() if quiet else _bars() if sys.stderr.isatty() else _lines() as display:
         while True:
             with suppress(TimeoutError):
-                run.wait(timeout=max(0, min(_SECONDS_BETWEEN_LOOKS, deadline - time.monotonic())))
+                run.wait(
+                    timeout=max(0, min(_SECONDS_BETWEEN_LOOKS, deadline - time.monotonic())), at_end=True
+                )
             status = run.status()
             if display:
                 display(status, list(run.steps(items=False)))
-            if status.state.final:
+            if status.state.final and not status.ending:
                 return status
             if time.monotonic() >= deadline:
                 raise Failure(f"Stopped waiting: run {run.id} is still {status.state}.", Exit.TIMED_OUT)

@@ -100,6 +100,11 @@ _PARTS = [
 ]
 _SURVEY = Statement(union_all(*(select(part.limit(MOST_PER_CHORE).subquery(), _NOW) for part in _PARTS)))
 _NEXT_DUE = Statement(select(func.min(nodes.c.due_at) - _NOW).where(_OUR_NODES, nodes.c.due_at.is_not(None)))
+_ENDING = Statement(
+    select(runs.c.id)
+    .where(runs.c.namespace == bindparam("namespace"), runs.c.unfinished_endings > 0)
+    .limit(1)
+)
 
 
 def survey(
@@ -112,6 +117,10 @@ def survey(
     for chore, *columns, woken_at, now in rows:
         findings[Chore(chore)].append(Finding._make([*columns, woken_at, now - (woken_at or now)]))
     return findings
+
+
+def has_unfinished_endings(tx: Transaction) -> bool:
+    return bool(tx.read(_ENDING))
 
 
 def seconds_until_due(tx: Transaction) -> float | None:

@@ -125,6 +125,7 @@ def close(change: Change, node: Node, phase: Phase) -> None:
     node.phase, node.finished_at = phase, change.now
     if node.spec.at_end:
         run.unfinished_endings -= 1
+        change.tx.effects.ended_runs.append(run.id)
     else:
         run.unfinished_nodes -= 1
     if node.delegated:
