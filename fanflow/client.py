@@ -109,6 +109,7 @@ class Fanflow:
         self.database.close()
 
     def migrate(self) -> None:
+        """Create the tables, or bring them up to date."""
         self.database.migrate()
 
     def work(self, arguments: Sequence[str] = ()) -> None:
@@ -161,6 +162,7 @@ class Fanflow:
     async def asubmit(
         self, workflow: Workflow[Any], input: Any = NO_INPUT, **options: Unpack[SubmitOptions]
     ) -> Run[Any]:
+        """`submit`, without blocking the event loop."""
         return await asyncio.to_thread(lambda: self.submit(workflow, input, **options))
 
     def validate(self, workflow: Workflow[Any], input: Any = NO_INPUT) -> None:
@@ -172,6 +174,7 @@ class Fanflow:
     @overload
     def enqueue(self, step: Step[Callable[[], R]], **options: Unpack[SubmitOptions]) -> Run[R]: ...
     def enqueue(self, step: Step[Any], input: Any = NO_INPUT, **options: Unpack[SubmitOptions]) -> Run[Any]:
+        """Start a run of this one step."""
         return self._start([build_job(step, input, self.registry)], **options)[0]
 
     def enqueue_many(
@@ -193,6 +196,7 @@ class Fanflow:
         return beat.entry(self, workflow, schedule, input)
 
     def run(self, id: str) -> Run[Any]:
+        """The run with that id. Raises `RunNotFound` if there is none."""
         if not is_label(run_id := str(id).strip().lower()):
             raise RunNotFound(f"{id!r:.60} is not a run's id. `fanflow runs` lists them.")
         return self._handle(run_id, listed=self.database.read(run_queries.status, run_id))
@@ -230,6 +234,7 @@ class Fanflow:
         return self.database.read(run_queries.workflow_names)
 
     def backlog(self) -> list[Backlog]:
+        """The work that is ready and unfinished, by step and queue."""
         return self.database.read(backlog.by_step)
 
     def purge(self, older_than: Duration | None = None) -> int:
@@ -248,10 +253,12 @@ class Fanflow:
         return hook
 
     def on_error(self, hook: OnError) -> OnError:
+        """Call `hook(event, exception)` after each discard is committed."""
         self.hooks.on_error.append(hook)
         return hook
 
     def on_event(self, hook: OnEvent) -> OnEvent:
+        """Call `hook(event)` after each change is committed."""
         self.hooks.on_event.append(hook)
         return hook
 

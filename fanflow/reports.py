@@ -8,6 +8,8 @@ from fanflow.states import ErrorKind, EventType, RunState, StepState
 
 @dataclass(frozen=True, slots=True)
 class RunStatus:
+    """A run at one moment."""
+
     id: str
     workflow: str
     state: RunState

@@ -69,6 +69,7 @@ class Run(Generic[R_co]):
         return hash(self.id)
 
     def status(self) -> RunStatus:
+        """Its state now, and why it failed or is waiting."""
         return self._read(runs.status, self.id, explain=True)
 
     def wait(self, timeout: Duration | None = None, *, at_end: bool = False) -> RunStatus:
@@ -85,6 +86,7 @@ class Run(Generic[R_co]):
         return self._decode_result(self._wait_for(self._stored_result, timeout))
 
     async def aresult(self, timeout: Duration | None = None) -> R_co:
+        """`result`, without blocking the event loop."""
         # It polls, so that any number of waiters hold no thread.
         began, until = monotonic(), _until(timeout)
         shortest, longest = _POLL_RANGE
@@ -172,6 +174,7 @@ class Run(Generic[R_co]):
         return MaskedValues(self, self._read, self._engine.registry)
 
     def progress(self, node: str) -> Progress:
+        """How many items of a node are in each state."""
         return self._read(steps.progress, self.id, node)
 
     def steps(
@@ -206,12 +209,15 @@ class Run(Generic[R_co]):
         return islice(chain.from_iterable(rows), limit)
 
     def pause(self) -> None:
+        """Start nothing more until `resume`. Running handlers finish."""
         self._commit(controls.switch, self.id, RunState.PAUSED)
 
     def resume(self) -> None:
+        """Let a paused run go on."""
         self._commit(controls.switch, self.id, RunState.RUNNING)
 
     def cancel(self) -> None:
+        """End the run for good, and tell its running handlers."""
         self._commit(controls.switch, self.id, RunState.CANCELLED)
 
     def set_max_parallel(self, node: str, n: int | None) -> None:

@@ -28,6 +28,8 @@ class Scope:
 
 
 class StepContext:
+    """The call that a handler is in. `attempt` counts from 1, and `node` is an id such as `process[3]`."""
+
     __slots__ = ("_scope", "attempt", "item_index", "times_out_at")
 
     def __init__(self, scope: Scope, item_index: int | None, attempt: int, times_out_at: float = inf) -> None:
@@ -77,6 +79,7 @@ class StepContext:
         return self._scope.unwanted.is_set() or monotonic() >= self.times_out_at
 
     def raise_if_cancelled(self) -> None:
+        """Raise `Cancelled` if this call's result is no longer wanted."""
         if self.cancelled:
             raise Cancelled(f"{self.node} of run {self.run_id} has been cancelled or has timed out")
 
@@ -92,6 +95,7 @@ current: ContextVar[StepContext] = ContextVar("fanflow_step")
 
 
 def context() -> StepContext:
+    """The running handler's context. Raises `InvalidState` anywhere else."""
     try:
         return current.get()
     except LookupError:

@@ -18,6 +18,8 @@ _OPEN_PATHS = {f"assets/{name}" for name in ASSETS}
 
 
 class Dashboard:
+    """The dashboard as a WSGI application, for visitors who have `token`."""
+
     def __init__(self, flow: Fanflow, token: str, *, read_only: bool = False) -> None:
         if len(token) < SHORTEST_TOKEN:
             raise ConfigurationError(

@@ -12,6 +12,8 @@ _ADVICE = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class Issue:
+    """One problem of a document, and where it is."""
+
     code: str
     path: str | None
     task_id: str | None

@@ -11,6 +11,8 @@ _CLOSED = ConfigDict(extra="forbid")
 
 @with_config(_CLOSED)
 class TraceOptions(TypedDict, total=False):
+    """What each step of a trace includes."""
+
     snapshots: bool
     mapping_contexts: bool
     changes: bool
@@ -21,6 +23,8 @@ class TraceOptions(TypedDict, total=False):
 
 @with_config(_CLOSED)
 class MessageInput(TypedDict, total=False):
+    """The input of a run of documents."""
+
     id: str
     payload: Any
     data: dict[str, Any]
@@ -64,6 +68,8 @@ class ErrorRecord(TypedDict):
 
 
 class Message(BaseModel):
+    """The result of a run of documents."""
+
     # The trace is an extra, so that the JSON of a message without one has no such key.
     model_config = ConfigDict(extra="allow")
 

@@ -270,4 +270,5 @@ def input_as_written(task: Task) -> Any:
 
 
 def json_schema() -> dict[str, Any]:
+    """The JSON Schema of a document, for editors."""
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Document.model_json_schema()}

@@ -11,6 +11,8 @@ R_co = TypeVar("R_co", covariant=True)
 
 @dataclass(frozen=True)
 class ItemError:
+    """Why an item of a `try_each` failed."""
+
     kind: ErrorKind
     type: str
     """The name of the exception's class."""
@@ -21,6 +23,8 @@ class ItemError:
 
 @dataclass(frozen=True)
 class Outcome(Generic[R_co]):
+    """How one item of a `try_each` ended: with a `value` if it is `ok`, and otherwise an `error`."""
+
     index: int
     ok: bool
     value: R_co | None = None

@@ -24,6 +24,7 @@ def step_context(
     idempotency_key: str | None = None,
     run: Any = None,
 ) -> Iterator[StepContext]:
+    """Gives `context()` these values, for a step that is called directly."""
     name, index = naming.split(node)
     scope = Scope(run_id, name, _no_run if run is None else lambda _: run)
     if cancelled:

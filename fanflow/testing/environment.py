@@ -49,6 +49,7 @@ class Environment:
         self.close()
 
     def close(self) -> None:
+        """Close its connections, and delete the database if it was temporary."""
         self._open.close()
 
     @overload
