@@ -4,6 +4,7 @@ python -m benchmarks.features [async] [huge] [children] [rate] [--repeat N]
 """
 
 import argparse
+import gc
 import re
 import sys
 import time
@@ -74,12 +75,17 @@ def measure_children(cluster: Cluster, repeat: int) -> Figures:
 
     def submit_chains(job: Job) -> Chord:
         chains = [chain(item.s(n), hand_on.s(), hand_on.s(), app=cluster.app) for n in range(job.count)]
-        return Chord(chord(chains, total.s(), app=cluster.app).delay())
+        pending = chord(chains, total.s(), app=cluster.app).delay()
+        # Otherwise the client would keep asking after every chain as it waits.
+        pending.parent = None
+        return Chord(pending)
 
     seconds = []
     for submit in (partial(cluster.flow.submit, feature_jobs.children), submit_chains):
         time_runs(submit, Job(20))
         seconds.append(median_time(submit, Job(1_000), repeat))
+    # Celery's results unsubscribe as they are collected, which needs Redis to be there still.
+    gc.collect()
     yield goal("child runs, seconds"), seconds[0]
     yield goal("chains, seconds"), seconds[1]
     yield goal("speed / chains", 1, higher=True), seconds[1] / seconds[0]
