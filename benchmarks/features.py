@@ -4,7 +4,6 @@ python -m benchmarks.features [async] [huge] [children] [rate] [--repeat N]
 """
 
 import argparse
-import gc
 import re
 import sys
 import time
@@ -84,8 +83,6 @@ def measure_children(cluster: Cluster, repeat: int) -> Figures:
     for submit in (partial(cluster.flow.submit, feature_jobs.children), submit_chains):
         time_runs(submit, Job(20))
         seconds.append(median_time(submit, Job(1_000), repeat))
-    # Celery's results unsubscribe as they are collected, which needs Redis to be there still.
-    gc.collect()
     yield goal("child runs, seconds"), seconds[0]
     yield goal("chains, seconds"), seconds[1]
     yield goal("speed / chains", 1, higher=True), seconds[1] / seconds[0]
