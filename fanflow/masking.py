@@ -13,8 +13,8 @@ from fanflow.graph.annotations import list_of
 from fanflow.graph.codec import codec_for
 from fanflow.graph.references import nodes_in
 from fanflow.graph.registry import Registry
-from fanflow.store.queries import nodes as node_queries
-from fanflow.store.queries import values
+from fanflow.store import naming
+from fanflow.store.queries import secrecy, sizes, values
 from fanflow.stored_types import StoredTypes
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ class MaskedValues:
             if [status.step for status in self._run.steps(items=False)] != [name]:
                 return self._show(text, Any, longest)
             node = name  # A job, whose one node has its input.
+        if longest is not None and naming.split(node)[1] is None:
+            _require_short(self._read(sizes.of_input, self._run.id, node), longest)
         text, found, index = self._read(values.node_input, self._run.id, node)
         one = self._types.of_input(found.spec.kind, found.step, found.version)
         is_list = found.spec.fan_out and index is None and one is not Any
@@ -62,6 +64,8 @@ class MaskedValues:
         return self._show(text, self._types.of_node(*target, whole, found.spec.tolerates), longest)
 
     def _result(self, longest: int | None) -> str:
+        if longest is not None:
+            _require_short(self._read(sizes.of_result, self._run.id), longest)
         if (result := self._read(values.result, self._run.id)) is None:
             raise RunNotCompleted(
                 f"Run {self._run.id} has not ended, so it has no result yet. Wait for it first."
@@ -75,8 +79,8 @@ class MaskedValues:
         return self._show(result.text, self._types.of_result(result.reference, sources), longest)
 
     def _show(self, text: str, annotation: Any, longest: int | None) -> str:
-        if longest is not None and len(text) > longest:
-            raise Withheld(f"Too long to show here: {len(text):,} characters.")
+        if longest is not None:
+            _require_short(len(text), longest)
         if text == "null" or not self._may_hold_secrets:
             return text
         if annotation is Any:
@@ -94,9 +98,12 @@ class MaskedValues:
 
     @cached_property
     def _may_hold_secrets(self) -> bool:
-        specs = [states.node.spec for states in self._read(node_queries.all_nodes, self._run.id)]
-        # A child's result may come from any of its steps, whatever its workflow is annotated with.
-        return not specs or any(spec.has_secrets or spec.kind == "child" for spec in specs)
+        return bool(self._read(secrecy.may_hold_secrets, self._run.id))
+
+
+def _require_short(size: int, longest: int) -> None:
+    if size > longest:
+        raise Withheld(f"Too long to show here, at {size / 1e6:,.1f} MB or more.")
 
 
 def masked_json(value: Any) -> str | None:

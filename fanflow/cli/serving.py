@@ -25,7 +25,7 @@ def dashboard(host: str, port: int, read_only: bool) -> None:
     It prints a link with a new token, unless FANFLOW_DASHBOARD_TOKEN holds one.
     """
     try:
-        from waitress.server import create_server
+        from waitress.server import MultiSocketServer, create_server
 
         from fanflow.dashboard.standalone import Dashboard
     except ModuleNotFoundError as error:
@@ -40,9 +40,12 @@ def dashboard(host: str, port: int, read_only: bool) -> None:
         raise Failure(
             f"Cannot listen on {host} port {port}: {error}. Give another --host or --port."
         ) from error
-    # A name with several addresses gets a server that has no single port.
-    port = getattr(server, "effective_port", port)
-    address = f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+    # A name with several addresses gets a server for each.
+    bound = (
+        server.effective_listen[0][1] if isinstance(server, MultiSocketServer) else server.getsockname()[1]
+    )
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    address = f"http://[{host}]:{bound}/" if ":" in host else f"http://{host}:{bound}/"
     # A lasting token is kept out of logs.
     click.echo(
         f"{address} takes the token in {_TOKEN_VARIABLE}." if given else f"Open {address}?token={token}"

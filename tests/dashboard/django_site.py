@@ -8,10 +8,9 @@ import django
 from django.conf import settings
 from django.core.management import call_command
 from django.test import Client
-from django.urls import include, path
 
 from tests.dashboard import jobs
-from tests.dashboard.visiting import csrf_field
+from tests.dashboard.visiting import csrf_field, example
 
 settings.configure(
     SECRET_KEY="for the tests",
@@ -32,7 +31,7 @@ settings.configure(
     FANFLOW={"embedded": True, "include": [jobs]},
 )
 django.setup()
-urlpatterns = [path("ops/", include("fanflow.dashboard.django.urls"))]
+exec(example("django"))
 
 
 def main():
@@ -43,7 +42,7 @@ def main():
     for command in (["migrate"], ["dumpdata"], ["makemigrations", "--check"]):
         call_command(*command, stdout=io.StringIO())
     run = flow.submit(jobs.signalled, "go")
-    page = f"/ops/runs/{run.id}"
+    page = f"/fanflow/runs/{run.id}"
 
     def visit(name, is_staff=True, permissions=()):
         client = Client(enforce_csrf_checks=True)

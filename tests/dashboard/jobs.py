@@ -140,6 +140,21 @@ def logins(login: Login) -> Future[list[Outcome[dict[str, list[Login]]]]]:
     return log_in.try_each([login])
 
 
+@workflow
+def grandchild(secret: bool):
+    return log_in.do(LOGIN) if secret else repeat.do("plain")
+
+
+@workflow
+def parent(secret: bool):
+    return grandchild.do(secret)
+
+
+@workflow
+def grandparent(secret: bool):
+    return parent.do(secret)
+
+
 @handler("inspect")
 def inspect_parcel(call, input):
     if call.get("data.broken"):

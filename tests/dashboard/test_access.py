@@ -12,7 +12,7 @@ from fanflow.dashboard.standalone import Dashboard
 from fanflow.errors import ConfigurationError
 from fanflow.flask import FanflowExtension
 from tests.dashboard import jobs
-from tests.dashboard.visiting import TOKEN, act, csrf_field
+from tests.dashboard.visiting import TOKEN, act, csrf_field, example
 from tests.support.command import invoke
 
 
@@ -122,3 +122,16 @@ def test_the_flask_extension_serves_as_the_flow(sqlite_url):
     with flow.testing(app) as env:
         run = env.run(jobs.echo, "hello")
         assert run.id in app.test_client().get("/").text
+
+
+def test_the_manuals_flask_example_lets_support_look_and_operators_act(env, run):
+    app = Flask(__name__)
+    app.secret_key = "for the tests"
+    exec(example("flask"), {"app": app, "flow": env.flow})
+    client, page = app.test_client(), f"/fanflow/runs/{run.id}"
+    assert client.get(page).status_code == 403
+    for role in ("support", "operator"):
+        with client.session_transaction() as session:
+            session["role"] = role
+        response = client.get(page)
+        assert (response.status_code, "Pause" in response.text) == (200, role == "operator")

@@ -5,7 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from fanflow.masking import Withheld
 from fanflow.reports import Progress
+from fanflow.store.queries import sizes
 from fanflow.testing import Environment
 from tests.dashboard import jobs
 
@@ -48,6 +50,18 @@ def test_runs_are_found_by_key_and_time_and_items_by_error(env, probe):
     assert flow.runs(key="Same") == flow.runs(since=now + 5 * minute) == flow.runs(until=now - minute) == []
     assert [item.item_index for item in first.failed_like("charge[1]", first=2)] == [3, 5]
     assert first.failed_like("charge[0]") == []
+
+
+def test_a_value_made_of_many_outputs_is_measured_before_it_is_read(env, probe):
+    tolerant, strict = (
+        env.run(each, jobs.Batch(50, (), probe)) for each in (jobs.billing, jobs.strict_billing)
+    )
+    # Each item's output is a digit and a comma.
+    assert env.flow.database.read(sizes.of_input, tolerant.id, "settle") == 100
+    assert env.flow.database.read(sizes.of_result, strict.id) == 100
+    assert tolerant.masked.output(longest=10) == "50"
+    with pytest.raises(Withheld, match="Too long"):
+        strict.masked.output(longest=10)
 
 
 def test_the_backlog_counts_running_runs_by_step(env):

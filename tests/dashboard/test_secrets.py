@@ -5,8 +5,10 @@ import pytest
 from fanflow import Fanflow
 from fanflow.cli import group_for
 from fanflow.masking import MASK, Withheld
+from fanflow.testing import Environment
 from tests.dashboard import jobs
 from tests.dashboard.visiting import words
+from tests.support import servers
 from tests.support.command import invoke
 
 MASKED = {"user": "ada", "password": MASK, "pin": MASK}
@@ -25,6 +27,14 @@ def test_a_secret_that_passed_into_an_untyped_step_is_withheld(env, visitor):
     shown = words(visitor.get(f"/runs/{env.run(jobs.logins, jobs.LOGIN).id}/node?name=untyped"))
     assert shown.count("Withheld") == 2
     assert "hunter2" not in shown
+
+
+@pytest.mark.parametrize("database_kind", servers.DATABASES)
+def test_an_untyped_result_is_withheld_only_if_a_descendant_has_secrets(database_kind):
+    with servers.DATABASES[database_kind]() as url, Environment(include=[jobs], database_url=url) as env:
+        assert env.run(jobs.grandparent, False).masked.output() == '"plain"'
+        with pytest.raises(Withheld):
+            env.run(jobs.grandparent, True).masked.output()
 
 
 def test_the_command_line_masks_unless_told_to_reveal(env):

@@ -3,7 +3,14 @@
 import re
 from html import unescape
 
+from tests.support.process import REPOSITORY
+
 TOKEN = "a-token-for-the-tests"
+
+
+def example(framework):
+    manual = (REPOSITORY / "docs/dashboard.md").read_text(encoding="utf-8")
+    return re.search(rf"```python\n(from {framework}.*?)```", manual, re.DOTALL)[1]
 
 
 def csrf_field(html):

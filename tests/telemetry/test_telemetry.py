@@ -113,9 +113,9 @@ def test_nothing_is_imported_or_hooked_until_it_is_turned_on():
     script = """
 import sys, fanflow
 flow = fanflow.Fanflow(database_url="sqlite:///unused.db")
-print(flow.hooks.around_step, flow.hooks.on_event, [name for name in sys.modules if "fanflow.telemetry" in name])
+print(flow.hooks.around_step, flow.hooks.on_event, "fanflow.telemetry" in sys.modules)
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] [] []\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] [] False\n"
 
 
 def test_the_manuals_example_prints_a_span(tmp_path):

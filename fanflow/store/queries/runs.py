@@ -82,12 +82,13 @@ def newest_first(
             if lowest <= run.id < before and state in (None, run.state) and set(with_tags) <= set(run.tags)
         ][:limit]
     statement = _listing(workflow is not None, len(with_tags))
-    parameters = {"workflow": workflow, "lowest": lowest, "before": before, "most": limit}
+    parameters = {"workflow": workflow, "before": before, "most": limit}
     parameters |= {f"tag{number}": tag for number, tag in enumerate(with_tags)}
     # One ordered index scan per state, so that none of them sorts a whole table.
     states = list(RunState) if state is None else [state]
     rows = [row for each in states for row in tx.read(statement, state=each.value, **parameters)]
-    by_id = {row[0]: row for row in rows}
+    # In SQL, a second bound on the id would draw the planner away from the index by state.
+    by_id = {row[0]: row for row in rows if row[0] >= lowest}
     return [_status(by_id[run_id]) for run_id in sorted(by_id, reverse=True)[:limit]]
 
 
@@ -120,7 +121,6 @@ def _listing(by_workflow: bool, tag_count: int) -> Statement:
     query = _STATUS_COLUMNS.where(
         runs.c.namespace == bindparam("namespace"),
         runs.c.state == bindparam("state"),
-        runs.c.id >= bindparam("lowest"),
         runs.c.id < bindparam("before"),
     )
     if by_workflow:

@@ -36,7 +36,7 @@ _FIRST_ITEMS = Statement(_ITEMS.where(among(items.c.node_id, "ids"), items.c.pos
 _ANY = _page()
 _BELOW = _page(items.c.position < bindparam("stop"))
 _FAILED = _page(items.c.error_kind.is_not(None), items.c.state == bindparam("state"))
-_IN_STATE = _page(items.c.state == bindparam("state"))
+_IN_STATE = _page(items.c.position < bindparam("stop"), items.c.state == bindparam("state"))
 _WITH_ERROR = _page(
     items.c.error_kind == bindparam("kind"), items.c.state == "discarded", items.c.error == bindparam("error")
 )
@@ -77,11 +77,16 @@ def of_items(
     page = {"node": states.node.id, "first": first, "most": most}
     if state is None:
         return [_of_item(states, row) for row in tx.read(_ANY, **page)]
-    derived = states.derived.get(state, NOTHING)
+    node, derived = states.node, states.derived.get(state, NOTHING)
+    unstarted = node.unclaimed | node.suspects
+    if state is StepState.CANCELLED and len(unstarted) == states.progress().cancelled:
+        derived = unstarted
     spans = derived.starting_at(first).lowest(most)
     answers = [tx.later(_BELOW, **page | {"first": span.start, "stop": span.stop}) for span in spans]
     if getattr(states.progress(), state) > len(derived):
-        answers.append(tx.later(_STORED_AS[state], state=state.value, **page))
+        # Nothing in the tail that has yet to start can be in a stored state, so the search ends there.
+        stop = next((span.start for span in unstarted if span.stop == node.total), node.total or 0)
+        answers.append(tx.later(_STORED_AS[state], state=state.value, stop=stop, **page))
     tx.flush()
     rows = sorted((row for answer in answers for row in answer.rows), key=lambda row: row[1])
     return [_of_item(states, row) for row in rows[:most]]
