@@ -1,5 +1,6 @@
 # The example Flask application on PostgreSQL and Redis: `docker compose up --build`, then
-# http://127.0.0.1:8000. Only that port is published, and only to this machine.
+# http://127.0.0.1:8000. `docker compose logs dashboard` has the dashboard's link.
+# Only those two ports are published, and only to this machine.
 x-app: &app
   build: .
   init: true
@@ -69,6 +70,12 @@ services:
       interval: 10s
       timeout: 5s
       start_period: 10s
+
+  dashboard:
+    <<: [*app, *after-migration]
+    command: [flask, --app, expenses, fanflow, dashboard, --host, 0.0.0.0, --port, "8765"]
+    ports:
+      - 127.0.0.1:8765:8765
 
 volumes:
   postgres:
