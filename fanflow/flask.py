@@ -40,6 +40,7 @@ class FanflowExtension(_Forwarded):
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
+        """Give the app a flow made from `app.config["FANFLOW"]`, and the `flask fanflow` commands."""
         if "fanflow" in app.extensions:
             raise ConfigurationError(f"The app {app.name!r} already has fanflow. Call init_app once for it.")
         flow = _make_flow(app, HostConfig.read(app.config.get("FANFLOW", {})))
@@ -68,12 +69,15 @@ class FanflowExtension(_Forwarded):
             return getattr(self.flow, name)
 
     def around_step(self, hook: Hook) -> Hook:
+        """As on `Fanflow`, for every app. It may come before `init_app`."""
         return self._declare("around_step", hook)
 
     def on_error(self, hook: Hook) -> Hook:
+        """As on `Fanflow`, for every app. It may come before `init_app`."""
         return self._declare("on_error", hook)
 
     def on_event(self, hook: Hook) -> Hook:
+        """As on `Fanflow`, for every app. It may come before `init_app`."""
         return self._declare("on_event", hook)
 
     @contextmanager

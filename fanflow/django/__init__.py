@@ -6,5 +6,6 @@ from fanflow.client import Fanflow
 from fanflow.django.project import FlowProxy
 
 flow = cast(Fanflow, FlowProxy())
+"""The project's `Fanflow`, made from `settings.FANFLOW`."""
 
 __all__ = ["flow"]

@@ -19,7 +19,9 @@ class Signal(enum.Enum):
 
 
 HALT: Final = Signal.HALT
+"""Returned by a handler to end its workflow. Later workflows still run."""
 SKIP: Final = Signal.SKIP
+"""Returned by a handler to go on to the next step, leaving no audit entry."""
 Returned: TypeAlias = int | Signal | None
 History: TypeAlias = tuple[list[AuditEntry], list[ErrorRecord]]
 
