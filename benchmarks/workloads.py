@@ -60,6 +60,13 @@ WORKLOADS = {
         peers=("chord", "chunked", "dramatiq"),
         rate=(measure.WIDE.count, "items"),
     ),
+    "narrow": Workload(
+        "1,000 quick items, few enough for DBOS",
+        measure.at_once(Job(1_000)),
+        (speed_over("dbos", aim=2), speed_over("dbos-serial", aim=2)),
+        peers=("dbos", "dbos-serial"),
+        rate=(1_000, "items"),
+    ),
     "commit_each": Workload(
         "5,000 quick items, each committed alone",
         measure.at_once(Job(5_000, commit_each=True)),
@@ -70,14 +77,14 @@ WORKLOADS = {
     "latency": Workload(
         "one 10-item run at a time",
         measure.one_at_a_time,
-        (time_over("chord", 0.8, 0.4), time_over("dramatiq", aim=1)),
-        peers=("chord", "dramatiq"),
+        (time_over("chord", 0.8, 0.4), time_over("dramatiq", aim=1), time_over("dbos-serial", aim=0.5)),
+        peers=("chord", "dramatiq", "dbos", "dbos-serial"),
     ),
     "many": Workload(
         "500 10-item runs at once",
         measure.at_once(measure.SHORT, runs=500),
-        (speed_over("chord", 2), speed_over("dramatiq", aim=2)),
-        peers=("chord", "dramatiq"),
+        (speed_over("chord", 2), speed_over("dramatiq", aim=2), speed_over("dbos-serial", aim=2)),
+        peers=("chord", "dramatiq", "dbos-serial"),
         rate=(500, "runs"),
     ),
     "capped": Workload(

@@ -21,6 +21,8 @@ SYSTEMS = {
     "chord": "on_celery:start_chord",
     "chunked": "on_celery:start_chunked",
     "dramatiq": "on_dramatiq:start",
+    "dbos": "on_dbos:start_queued",
+    "dbos-serial": "on_dbos:start_in_sequence",
 }
 
 
