@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from enum import StrEnum
 from typing import TypeVar
 
@@ -27,6 +28,23 @@ def count_or_none(value: int | None, what: str) -> int | None:
     return value
 
 
+def most(limit: int | None) -> int:
+    """A `limit` argument as a number. None means all."""
+    return 2**31 - 1 if count_or_none(limit, "limit") is None else limit or 0
+
+
+def checked_indexes(items: Iterable[int] | None) -> list[int] | None:
+    if items is not None and not isinstance(items, Iterable):
+        raise InvalidValue(f"items must be a list of indexes, not {reprlib.repr(items)}.")
+    return None if items is None else [count_or_none(index, "An item's index") or 0 for index in items]
+
+
+def checked_time(value: datetime | None, what: str) -> datetime | None:
+    if value is not None and not isinstance(value, datetime):
+        raise InvalidValue(f"{what} must be a datetime, not {reprlib.repr(value)}.")
+    return value
+
+
 def is_label(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value) <= _LONGEST_LABEL and value.isprintable()
 
@@ -43,7 +61,13 @@ def checked_tags(tags: str | Iterable[str] | None) -> tuple[str, ...]:
     """One tag, several, or a mapping whose entries become `name=value`."""
     if isinstance(tags, dict):
         tags = [f"{name}={value}" for name, value in tags.items()]
-    given = [tags] if isinstance(tags, str) else list(tags or ())
+    given = (
+        list(tags)
+        if isinstance(tags, Iterable) and not isinstance(tags, str)
+        else []
+        if tags is None
+        else [tags]
+    )
     if len(given) > _MOST_TAGS:
         raise InvalidValue(f"A run takes at most {_MOST_TAGS} tags, not {len(given)}.")
     return tuple(dict.fromkeys(checked_label(tag, "A tag") for tag in given))

@@ -14,8 +14,9 @@ from fanflow.arguments import (
     checked_key,
     checked_label,
     checked_tags,
-    count_or_none,
+    checked_time,
     is_label,
+    most,
     one_of,
 )
 from fanflow.errors import ConfigurationError, PayloadTooLarge, RunNotFound
@@ -207,7 +208,7 @@ class Fanflow:
         workflow: Workflow[Any] | str | None = None,
         state: RunState | str | None = None,
         tags: Iterable[str] | None = None,
-        limit: int = 100,
+        limit: int | None = 100,
         before: Run[Any] | str | None = None,
         key: str | None = None,
         since: datetime | None = None,
@@ -222,10 +223,10 @@ class Fanflow:
             None if state is None else one_of(RunState, state, "state"),
             checked_tags(tags),
             None if before is None else checked_label(before, "before"),
-            count_or_none(limit, "limit") or 0,
+            most(limit),
             checked_key(key),
-            since,
-            until,
+            checked_time(since, "since"),
+            checked_time(until, "until"),
         )
         return [self._handle(status.id, listed=status) for status in found]
 

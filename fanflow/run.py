@@ -9,7 +9,7 @@ from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from fanflow import signalling
-from fanflow.arguments import count_or_none, one_of
+from fanflow.arguments import checked_indexes, count_or_none, most, one_of
 from fanflow.errors import DatabaseUnavailable, InvalidState, InvalidValue, RunNotCompleted
 from fanflow.graph.annotations import list_of
 from fanflow.graph.codec import codec_for
@@ -157,11 +157,11 @@ class Run(Generic[R_co]):
 
     def failures(self, node: str, limit: int = 20) -> list[FailureGroup]:
         """A node's discarded items grouped by their error, the most common first."""
-        return self._read(steps.failures, self.id, node, count_or_none(limit, "limit") or 0)
+        return self._read(steps.failures, self.id, node, most(limit))
 
     def failed_like(self, item: str, *, first: int = 0, limit: int = 100) -> list[StepStatus]:
         """The items that were discarded with the same error as this one, from the index `first` on."""
-        page = count_or_none(first, "first") or 0, count_or_none(limit, "limit") or 0
+        page = count_or_none(first, "first") or 0, most(limit)
         return self._read(steps.failed_like, self.id, item, *page)
 
     def item_map(self, node: str, slices: int = 100) -> list[Progress]:
@@ -228,8 +228,7 @@ class Run(Generic[R_co]):
 
     def rerun_failed(self, node: str, items: Iterable[int] | None = None) -> int:
         """Run a `try_each`'s failed items again, and all that follows it. Returns how many items."""
-        indexes = None if items is None else [count_or_none(index, "An item's index") or 0 for index in items]
-        return self._commit(retrying.rerun_failed, self.id, node, indexes)
+        return self._commit(retrying.rerun_failed, self.id, node, checked_indexes(items))
 
     def signal(
         self, name: str, value: Any = None, *, connection: Any = None, using: str | None = None
@@ -291,6 +290,10 @@ class Run(Generic[R_co]):
         annotation = self._result_type
         if annotation is UNKNOWN_TYPE:
             annotation = self._types.of_result(result.reference, self.steps(items=False))
+            if annotation is Any:
+                # The type that a wait gives is known only to its workflow.
+                workflow = self._engine.registry.find_workflow(self.status().workflow)
+                annotation = workflow.output_type if workflow else Any
         value: R_co = codec_for(annotation).decode(result.text)
         return value
 
@@ -319,4 +322,4 @@ class Run(Generic[R_co]):
 
 
 def _until(timeout: Duration | None) -> float:
-    return inf if timeout is None else monotonic() + to_seconds(timeout, "timeout")
+    return inf if timeout is None or timeout == inf else monotonic() + to_seconds(timeout, "timeout")

@@ -10,7 +10,7 @@ from fanflow.runtime.rates import Grant
 from fanflow.store.report import Deferral, Report
 from fanflow.store.rows import number_for
 from fanflow.store.transitions.claiming import Round
-from fanflow.store.transitions.permits import take_permits
+from fanflow.store.transitions.permits import return_permits, take_permits
 
 _SMALLEST_GATE_BATCH = 4
 
@@ -25,6 +25,7 @@ class Admission:
         self._permits: dict[int, int] = {}
         self._grants: list[Grant] = []
         self._admitted = 0
+        self._has_taken_permits = False
         round.gate_batch = min(limit.concurrency or limit.rate or 1, 64 if round.concurrent else 16)
 
     def scope_for(self, first_input: Callable[[], Any]) -> int:
@@ -44,6 +45,7 @@ class Admission:
             if limit.concurrency:
                 won = self._engine.commit(take_permits, scope, limit.concurrency, round.lease_id, indexes)
                 admitted = [index for index in indexes if index in won]
+                self._has_taken_permits |= bool(won)
                 self._permits |= dict.fromkeys(admitted, scope)
             if admitted:
                 grant = self._engine.rates.take(limit, scope, len(admitted), round.node_id)
@@ -64,6 +66,10 @@ class Admission:
 
     def hold_back(self, scope: int, seconds: float) -> None:
         self._engine.rates.hold_back(scope, seconds)
+
+    def close(self) -> None:
+        if self._has_taken_permits:
+            self._engine.attempt(return_permits, self._round.lease_id)
 
     def add_to(self, report: Report) -> None:
         """End the round."""

@@ -19,7 +19,9 @@ from fanflow.errors import (
     RetryAfter,
     TooManyItems,
 )
+from fanflow.graph.builder import extend
 from fanflow.graph.codec import codec_for
+from fanflow.graph.directives import Continue
 from fanflow.graph.durations import to_seconds
 from fanflow.graph.plan import Plan
 from fanflow.graph.step import Step
@@ -28,12 +30,14 @@ from fanflow.runtime.interruption import Interrupted, interrupt_after
 from fanflow.runtime.shared_inputs import SharedInputs
 from fanflow.states import ErrorKind
 from fanflow.step_context import Scope, StepContext
+from fanflow.store.queries.nodes import names_taken
 from fanflow.store.report import Failure
 from fanflow.store.transitions.claiming import Claim
 
 _NEVER_RETRIED = (Permanent, InvalidValue, PayloadTooLarge, TooManyItems, BuildError)
 _MOST_BYTES_PER_CHARACTER = 4
 _FREE_POSTPONEMENTS = 100
+_LONGEST_TIMER = 1e8
 
 logger = logging.getLogger("fanflow")
 
@@ -73,7 +77,7 @@ class Caller:
     def interruption(self, context: StepContext) -> AbstractContextManager[Any]:
         if self.timeout is None:
             return nullcontext()
-        return interrupt_after(max(context.times_out_at - monotonic(), 1e-6))
+        return interrupt_after(min(max(context.times_out_at - monotonic(), 1e-6), _LONGEST_TIMER))
 
     def encode(self, value: Any, context: StepContext) -> str:
         if self.timeout is not None and monotonic() >= context.times_out_at:
@@ -82,6 +86,15 @@ class Caller:
         if len(output) > self._surely_fits:
             self._check_size(output)
         return output
+
+    def extension(self, directive: Continue) -> Plan:
+        engine, node = self._engine, self._claim.node
+        if self.fan_out or not node.spec.in_result:
+            raise BuildError("only the plain step that gives its run's result can return Continue")
+        plan = extend(node.name, self.step.output_type, directive.then, engine.registry)
+        for name in engine.database.read(names_taken, self._claim.run.id, [each.name for each in plan.nodes]):
+            raise BuildError(f"the run already has a node {name!r}; give the new one another with id=")
+        return check_plan(engine, plan)
 
     def judge(self, error: BaseException, context: StepContext, row: tuple[Any, ...]) -> Failure:
         """`row` is the item's in its claim."""

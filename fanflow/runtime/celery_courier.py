@@ -13,7 +13,8 @@ from fanflow.runtime.publisher import Publisher
 from fanflow.store.effects import Wake
 
 _HIGHEST_PRIORITY = 9
-_MOST_SENT_DIRECTLY = 200
+_MOST_SENT_SINGLY = 16
+_BUNDLE = 100
 
 
 def task_name(namespace: str, role: str) -> str:
@@ -33,12 +34,21 @@ class CeleryCourier:
             self._lowest_first = unopened.transport.driver_type == "redis"
 
     def send(self, wakes: Sequence[Wake]) -> None:
-        if len(wakes) > _MOST_SENT_DIRECTLY:
-            self._send_bundled(wakes)
-            return
+        by_route = defaultdict(list)
         for wake in wakes:
-            for member in self.chords.open(wake.lanes) if wake.fan_out else [None]:
-                self.send_lane(wake, member)
+            if len(wakes) > _MOST_SENT_SINGLY and wake.lanes == 1:
+                by_route[wake.queue, wake.priority].append(wake)
+            else:
+                for member in self.chords.open(wake.lanes) if wake.fan_out else [None]:
+                    self.send_lane(wake, member)
+        for alike in by_route.values():
+            for first in range(0, len(alike), _BUNDLE):
+                self.send_bundle(alike[first : first + _BUNDLE])
+
+    def send_bundle(self, wakes: Sequence[Wake]) -> None:
+        """Many lanes in one message, since a message costs as much as a quick step does."""
+        bundle = [tuple(wake) for wake in wakes]
+        self._publisher().send(task_name(self._namespace, "bundle"), (bundle,), **self._route(wakes[0]))
 
     def send_probe(self, queue: str, now: float, mark: int) -> None:
         self._publisher().send(
@@ -75,18 +85,6 @@ class CeleryCourier:
 
     def close(self) -> None:
         self._publisher().close()
-
-    def _send_bundled(self, wakes: Sequence[Wake]) -> None:
-        """Workers unpack these, so that storing 100,000 jobs does not wait for as many publishes."""
-        by_route = defaultdict(list)
-        for wake in wakes:
-            by_route[wake.queue, wake.priority].append(wake)
-        for alike in by_route.values():
-            for first in range(0, len(alike), _MOST_SENT_DIRECTLY):
-                bundle = [tuple(wake) for wake in alike[first : first + _MOST_SENT_DIRECTLY]]
-                self._publisher().send(
-                    task_name(self._namespace, "bundle"), (bundle,), **self._route(alike[0])
-                )
 
     def _queue(self, name: str) -> str:
         return name if name and not self._one_queue else str(self._app.conf.task_default_queue)

@@ -13,8 +13,9 @@ from fanflow.runtime.engine import Engine
 from fanflow.runtime.hand import COMMIT_WINDOW
 from fanflow.states import ErrorKind
 from fanflow.step_context import StepContext
+from fanflow.store.ranges import NOTHING, Ranges
 from fanflow.store.report import Report
-from fanflow.store.transitions.claiming import Claim
+from fanflow.store.transitions.claiming import Claim, Inputs
 
 DEEPEST = 32
 _BATCH = 50
@@ -23,10 +24,16 @@ _BATCH = 50
 class Children:
     def __init__(self, engine: Engine, workflow: Workflow[Any]) -> None:
         self._engine, self._workflow = engine, workflow
-        self._input: str | None = None
+        self._inputs: Inputs | None = None
 
     def room(self) -> int:
         return _BATCH
+
+    def begin(self, claim: Claim) -> None:
+        self._inputs = claim.inputs
+
+    def running(self) -> Ranges:
+        return NOTHING
 
     def work(self, claim: Claim, locked_at: float) -> Report:
         plans, failures, scope = {}, [], scope_of(self._engine, claim)
@@ -50,8 +57,7 @@ class Children:
             raise BuildError(
                 f"child workflows are nested more than {DEEPEST} deep; make the recursion end sooner"
             )
-        if claim.inputs and claim.inputs.references:
-            self._input = resolve(claim.inputs.references[0], claim.inputs.outputs)
-        text = item or self._input
+        inputs = self._inputs
+        text = resolve(inputs.references[0], inputs.outputs) if inputs and inputs.references else item
         value = NO_INPUT if text is None else self._workflow.input_codec.decode(text)
         return check_plan(self._engine, build(self._workflow, value, self._engine.registry))

@@ -10,7 +10,8 @@ from inspect import isawaitable
 from math import ceil
 from typing import Any
 
-from fanflow.graph.directives import Stop
+from fanflow.errors import BuildError
+from fanflow.graph.directives import Continue, Stop
 from fanflow.graph.step import Step
 from fanflow.runtime.admission import Admission
 from fanflow.runtime.calls import Caller, scope_of
@@ -44,7 +45,7 @@ class _Call:
 
 
 class Concurrent:
-    """The lane's thread only waits and records, so its rounds do what the keeper does for other lanes."""
+    """The lane's thread only waits and records. It learns from its rounds that calls are no longer wanted."""
 
     _caller: Caller
     _scope: Scope
@@ -63,10 +64,14 @@ class Concurrent:
         # A lane with nothing running always gets one, so that a full process starves no run.
         return min(max(bound - loop_thread().calls, 0 if self._running else 1), LARGEST_BATCH)
 
+    def begin(self, claim: Claim) -> None:
+        self._caller = Caller(self._engine, self._step, claim, in_turn=False)
+        self._scope = scope_of(self._engine, claim)
+
+    def running(self) -> Ranges:
+        return Ranges.of(self._running)
+
     def work(self, claim: Claim, locked_at: float) -> Report:
-        if claim.inputs:
-            self._caller = Caller(self._engine, self._step, claim, in_turn=False)
-            self._scope = scope_of(self._engine, claim)
         node, now = claim.node, claim.claimed_at
         self._cap = node.max_parallel
         calls = self._admit(
@@ -91,6 +96,8 @@ class Concurrent:
             loop_thread().loop.call_soon_threadsafe(lambda: [task.cancel() for task in self._tasks])
             while self._running:
                 self._wait(None)
+        if self._admission:
+            self._admission.close()
 
     def _admit(self, calls: list[_Call]) -> list[_Call]:
         if not (admission := self._admission):
@@ -156,6 +163,8 @@ class Concurrent:
             value = await value
         if type(value) is Stop:
             value, call.halts = value.output, True
+        elif type(value) is Continue:
+            raise BuildError("an async step cannot return Continue; do that from a plain one")
         return self._caller.encode(value, context)
 
     def _note_end(self, call: _Call, task: "asyncio.Task[None]") -> None:
@@ -177,7 +186,7 @@ class Concurrent:
 
     def _report(self, sequence: int, ended: list[_Call], epoch: float) -> Report:
         done = sorted((call for call in ended if call.output is not None), key=lambda call: call.index)
-        report = Report(sequence, running=Ranges.of(self._running))
+        report = Report(sequence, running=self.running())
         report.done = Completions(
             Ranges.of(call.index for call in done).indexes(),
             [call.row[1] for call in done],

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from fanflow.store.queries.streams import PAGE_BYTES
+from fanflow.store.ranges import Ranges
 from fanflow.store.report import Report
 from fanflow.store.transitions.claiming import Claim
 
@@ -22,6 +23,12 @@ def batch_by_size(claim: Claim, report: Report) -> int:
 class Crew(Protocol):
     def room(self) -> int:
         """How many items to claim next."""
+
+    def begin(self, claim: Claim) -> None:
+        """Take note of a claim that comes with the node's inputs, as the first does."""
+
+    def running(self) -> Ranges:
+        """The items whose calls go on between rounds."""
 
     def work(self, claim: Claim, locked_at: float) -> Report:
         """Return when there is something to record. It raises only what is ending the process."""

@@ -16,6 +16,8 @@ from fanflow.graph.workflow import Workflow
 from fanflow.runtime.alarms import alarms
 from fanflow.runtime.board import Board
 from fanflow.runtime.hooks import Hooks
+from fanflow.runtime.parent_news import ParentNews
+from fanflow.runtime.per_process import PerProcess
 from fanflow.runtime.rates import Rates
 from fanflow.runtime.worker_state import WorkerState
 from fanflow.settings import Settings
@@ -26,8 +28,6 @@ from fanflow.store.transitions import children, gates, recovery, waits
 P = ParamSpec("P")
 T = TypeVar("T")
 Sequel = tuple[Callable[..., Any], tuple[Any, ...]]
-
-_TIME_FOR_SEQUELS = 0.4
 
 logger = logging.getLogger("fanflow")
 
@@ -60,10 +60,15 @@ class Engine:
     worker: WorkerState = field(default_factory=WorkerState)
     stand_ins: dict[Step[Any], Callable[..., Any]] = field(default_factory=dict)
     """Functions that run in place of steps' own."""
+    time_for_sequels: float = 0.4
 
     @cached_property
     def rates(self) -> Rates:
         return Rates(self.board, lambda: self.database.clock_shift)
+
+    @cached_property
+    def _parent_news(self) -> PerProcess[ParentNews]:
+        return PerProcess(lambda: ParentNews(partial(self.attempt, children.tell_parent)))
 
     def commit(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         result, effects, _ = self.database.change(work, *args, **kwargs)
@@ -86,7 +91,7 @@ class Engine:
     def carry_out(self, effects: Effects) -> None:
         """Sequels that it has no time for are left to the sweep."""
         sequels = deque(self._carry_out(effects))
-        until = monotonic() + _TIME_FOR_SEQUELS
+        until = monotonic() + self.time_for_sequels
         while sequels and monotonic() < until:
             if further := self._attempt(*sequels.popleft()):
                 sequels += self._carry_out(further)
@@ -109,7 +114,12 @@ class Engine:
             for node_id, seconds in effects.alarms.items():
                 alarms().set(seconds, partial(self._ring, node_id))
         self.hooks.tell(effects.notices)
-        sequels: list[Sequel] = [(children.tell_parent, pair) for pair in effects.parents_to_tell.items()]
+        news = self._parent_news()
+        if self.worker.is_running and effects.patient_parent:
+            news.note_patience(effects.patient_parent)
+        sequels: list[Sequel] = [
+            (children.tell_parent, pair) for pair in news.urgent(effects.parents_to_tell)
+        ]
         sequels += [(children.tell_children, (run_id,)) for run_id in effects.children_to_tell]
         sequels += [(waits.deliver_signals, (run_id,)) for run_id in effects.signalled_runs]
         return sequels + [(gates.open_gate, pair) for pair in effects.gates_to_open]

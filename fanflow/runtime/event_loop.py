@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any
 
 from fanflow.runtime.per_process import PerProcess
@@ -23,7 +24,9 @@ class LoopThread:
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._loop.run_forever, name="fanflow-loop", daemon=True).start()
+                threading.Thread(
+                    target=_keep_running, args=(self._loop,), name="fanflow-loop", daemon=True
+                ).start()
             return self._loop
 
     def count_calls(self, change: int) -> None:
@@ -36,6 +39,13 @@ class LoopThread:
         if error is not None:
             raise error
         return value
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # `sys.exit()` in a task that a handler started comes out here, as well as to whoever awaits it.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 async def _supervise(

@@ -25,7 +25,6 @@ class Hand:
         clock: Callable[[], int] = monotonic_ns,
     ) -> None:
         """The claim's time is `claimed_at` on the database's clock, and `locked_at` seconds on `clock`."""
-        self.taken_at = locked_at
         self._sequence, self._indexes, self._attempts = sequence, indexes, attempts
         self._clock = clock
         self._epoch, self._zero = claimed_at, int(locked_at * 1e9)

@@ -32,9 +32,10 @@ def look_interval(engine: Engine) -> float:
 class _Held:
     engine: Engine
     round: Round
-    hand: Hand
-    unwanted: threading.Event
+    taken_at: float
     renewed_at: float
+    hand: Hand | None = None
+    unwanted: threading.Event | None = None
     checkpointed: bool = False
 
 
@@ -45,12 +46,17 @@ class Keeper:
         self._running = False
         self._looked_at: WeakKeyDictionary[Engine, float] = WeakKeyDictionary()
 
-    def hold(self, engine: Engine, round: Round, hand: Hand, unwanted: threading.Event) -> None:
+    def hold(self, engine: Engine, round: Round, taken_at: float) -> None:
+        """Keep the lease alive, from the moment that it is claimed."""
         with self._lock:
-            self._held[round.lease_id] = _Held(engine, round, hand, unwanted, hand.taken_at)
+            self._held[round.lease_id] = _Held(engine, round, taken_at, taken_at)
             if not self._running:
                 self._running = True
                 threading.Thread(target=self._keep, name="fanflow-keeper", daemon=True).start()
+
+    def watch(self, round: Round, hand: Hand, unwanted: threading.Event) -> None:
+        held = self._held[round.lease_id]
+        held.hand, held.unwanted = hand, unwanted
 
     def let_go(self, round: Round) -> None:
         with self._lock:
@@ -79,7 +85,7 @@ class Keeper:
     def _tend(self, engine: Engine, claims: list[_Held], now: float) -> None:
         lease = engine.settings.lease
         interval = look_interval(engine)
-        slow = [held for held in claims if now - held.hand.taken_at >= interval]
+        slow = [held for held in claims if now - held.taken_at >= interval]
         if slow and now - self._looked_at.get(engine, 0) >= interval:
             self._looked_at[engine] = now
             ids = [held.round.lease_id for held in slow]
@@ -89,10 +95,10 @@ class Keeper:
                     held.renewed_at = now
             live = engine.database.read(recovery.live_leases, ids)
             for held in slow:
-                if held.round.lease_id not in live:
+                if held.unwanted and held.round.lease_id not in live:
                     held.unwanted.set()
         for held in claims:
-            if not held.checkpointed and (report := held.hand.report_if_stuck()):
+            if held.hand and not held.checkpointed and (report := held.hand.report_if_stuck()):
                 engine.commit_unless_busy(rounds.checkpoint, held.round, report)
                 held.checkpointed = True
 

@@ -6,7 +6,8 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 from fanflow.errors import DatabaseUnavailable
 from fanflow.graph.step import Step
@@ -14,14 +15,16 @@ from fanflow.graph.workflow import Workflow
 from fanflow.runtime.children import Children
 from fanflow.runtime.concurrent import Concurrent
 from fanflow.runtime.crew import Crew
+from fanflow.runtime.hand import COMMIT_WINDOW
+from fanflow.runtime.keeper import keeper
 from fanflow.runtime.serial import Serial
 from fanflow.runtime.turn import Turn
 from fanflow.store.effects import Wake
+from fanflow.store.report import Report
+from fanflow.store.rows import node_id_of
 from fanflow.store.transaction import Transaction
-from fanflow.store.transitions import collecting, rounds
+from fanflow.store.transitions import collecting, recovery, rounds
 from fanflow.store.transitions.claiming import Claim, NoClaim, Round
-
-T = TypeVar("T")
 
 _MOST_REFUSALS = 4
 _SHORTEST_PATIENCE = 30.0
@@ -63,6 +66,11 @@ class Lane:
         logger.warning("This worker lacks %r at version %d, and leaves it.", wake.step, wake.version)
         return None
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether it is known to take less time than a message would."""
+        return not self.wake.fan_out and isinstance(self._crew, Serial) and self._crew.is_quick
+
     def run(self) -> NoClaim:
         """Returns why it ended. One that fails just ends, and the sweep replaces it."""
         try:
@@ -72,6 +80,7 @@ class Lane:
         except Exception:
             logger.exception("A lane of %r failed", self.wake.step)
         finally:
+            keeper().let_go(self._round)
             self._crew.close()
             if self._round.alone:
                 self._turn.stop_being_alone()
@@ -117,11 +126,7 @@ class Lane:
         gives_up_at = time.monotonic() + max(round.lease_seconds, _SHORTEST_PATIENCE)
         while True:
             try:
-                self._outcome, self._locked_at, self.follower = _commit(
-                    self._turn,
-                    lambda tx: rounds.advance(tx, round),
-                    frees_slot=lambda outcome: outcome in _ENDINGS,
-                )
+                self.follower = _commit(self._turn, self._advance, self)
                 return
             except DatabaseUnavailable:
                 nothing_to_lose = round.report is None and round.repeated
@@ -130,44 +135,74 @@ class Lane:
                 round.repeated = True
                 time.sleep(_RETRY_INTERVAL)
 
+    def _advance(self, tx: Transaction) -> bool:
+        self._outcome = rounds.advance(tx, self._round)
+        return self._outcome in _ENDINGS
+
+    def _note_commit(self, locked_at: float) -> None:
+        self._locked_at = locked_at
+        if isinstance(self._outcome, Claim):
+            keeper().hold(self._engine, self._round, locked_at)
+
     def _work(self, claim: Claim) -> None:
         round = self._round
         if round.alone and not claim.alone:
             round.alone = False
             self._turn.stop_being_alone()
-        round.needs_inputs = False
+        if not claim.node.spec.fan_out:
+            round.successors = [node_id_of(claim.run.id, name) for name in claim.node.spec.successors]
+        if claim.inputs:
+            self._crew.begin(claim)
         self._turn.before_work()
+        # Hooks and messages may have used up the window, in which a pause or a cancel could have come.
+        if claim.items and (age := time.monotonic() - self._locked_at) > COMMIT_WINDOW:
+            self._locked_at += age
+            claim = replace(claim, claimed_at=claim.claimed_at + age)
+            if not self._is_still_wanted(claim):
+                round.report = Report(claim.sequence, running=self._crew.running())
+                return
         round.report = self._crew.work(claim, self._locked_at)
+
+    def _is_still_wanted(self, claim: Claim) -> bool:
+        try:
+            return self._engine.database.read(recovery.may_start, claim.run.id, self._round.lease_id)
+        except DatabaseUnavailable:
+            return False
 
 
 def collect(turn: Turn, node_id: int) -> Lane | None:
     """The chord callback's work. Returns a lane to run next in the same slot, if it released one."""
+
+    def settle(tx: Transaction) -> bool:
+        collecting.settle(tx, node_id)
+        return True
+
     try:
-        return _commit(turn, lambda tx: collecting.settle(tx, node_id), frees_slot=lambda _: True)[2]
+        return _commit(turn, settle, None)
     except DatabaseUnavailable as error:
         logger.warning("A fan-out is left for the sweep to collect. %s", error)
         return None
 
 
-def _commit(
-    turn: Turn, transition: Callable[[Transaction], T], frees_slot: Callable[[T], bool]
-) -> tuple[T, float, Lane | None]:
-    """Keeping one of its wake-ups saves a trip to the broker, and claiming for it at once saves a commit."""
+def _commit(turn: Turn, transition: Callable[[Transaction], bool], lane: Lane | None) -> Lane | None:
+    """`transition` returns whether it leaves the slot free. If so, one of its wake-ups is kept and returned.
 
-    def with_follower(tx: Transaction) -> tuple[T, Lane | None]:
-        result = transition(tx)
-        follower = _keep_a_wake(turn, tx.effects.wakes) if tx.effects.wakes and frees_slot(result) else None
+    That saves a trip to the broker, and claiming for it in the same transaction saves a commit.
+    """
+
+    def with_follower(tx: Transaction) -> Lane | None:
+        follower = _keep_a_wake(turn, tx.effects.wakes) if transition(tx) and tx.effects.wakes else None
         # A place must first be asked of Redis, which is not done under a lock.
         if follower and follower.wake.max_parallel is None:
             follower._prepare(take_place=False)
-            follower._outcome = rounds.advance(tx, follower._round)
-        return result, follower
+            follower._advance(tx)
+        return follower
 
-    (result, follower), effects, locked_at = turn.engine.database.change(with_follower)
-    if follower:
-        follower._locked_at = locked_at
+    follower, effects, locked_at = turn.engine.database.change(with_follower)
+    for each in filter(None, (lane, follower)):
+        each._note_commit(locked_at)
     turn.engine.carry_out(effects)
-    return result, locked_at, follower
+    return follower
 
 
 def _keep_a_wake(turn: Turn, wakes: list[Wake]) -> Lane | None:

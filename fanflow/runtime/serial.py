@@ -8,12 +8,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from fanflow.errors import DatabaseUnavailable
-from fanflow.graph.builder import extend
 from fanflow.graph.directives import Continue, Stop
 from fanflow.graph.plan import Plan
 from fanflow.graph.step import Step
 from fanflow.runtime.admission import Admission
-from fanflow.runtime.calls import Caller, check_plan, ends_process, scope_of
+from fanflow.runtime.calls import Caller, ends_process, scope_of
 from fanflow.runtime.crew import LARGEST_BATCH, batch_by_size
 from fanflow.runtime.engine import Engine
 from fanflow.runtime.event_loop import loop_thread
@@ -22,13 +21,15 @@ from fanflow.runtime.hand import COMMIT_WINDOW, Hand
 from fanflow.runtime.interruption import Interrupted
 from fanflow.runtime.keeper import keeper
 from fanflow.step_context import Scope, StepContext, current
+from fanflow.store.ranges import NOTHING, Ranges
 from fanflow.store.report import Report
 from fanflow.store.transitions import recovery, rounds
 from fanflow.store.transitions.claiming import Claim, Round
 
 _BATCH_GROWTH = 16
+_QUICK = 0.002
 _CHECKING_ALLOWANCE = 0.002
-_HANDLERS_OWN = (Exception, SystemExit, asyncio.CancelledError, Interrupted)
+_HANDLERS_OWN = (Exception, BaseExceptionGroup, SystemExit, asyncio.CancelledError, Interrupted)
 
 _seconds_per_item: WeakKeyDictionary[Step[Any], float] = WeakKeyDictionary()
 
@@ -44,6 +45,10 @@ class Serial:
         self._extension: Plan | None = None
         self._checking = 0.0
 
+    @property
+    def is_quick(self) -> bool:
+        return _seconds_per_item.get(self._step, 1) < _QUICK
+
     def room(self) -> int:
         step = self._step
         # Under a limit a claim starts one item at most, and the rest of it can be turned away in bulk.
@@ -53,15 +58,19 @@ class Serial:
         fits = int(COMMIT_WINDOW / max(_seconds_per_item[step], 1e-9))
         return max(1, min(fits, self._last_batch * _BATCH_GROWTH, self._most_by_size))
 
+    def begin(self, claim: Claim) -> None:
+        self._caller = Caller(self._engine, self._step, claim, in_turn=True)
+
+    def running(self) -> Ranges:
+        return NOTHING
+
     def work(self, claim: Claim, locked_at: float) -> Report:
-        if claim.inputs:
-            self._caller = Caller(self._engine, self._step, claim, in_turn=True)
         indexes, rows = claim.items.indexes(), claim.answer.rows
         hand = Hand(claim.sequence, indexes, [row[1] for row in rows], claim.claimed_at, locked_at)
         scope = scope_of(self._engine, claim)
-        self._halt_index, self._checking = None, 0.0
+        self._halt_index, self._extension, self._checking = None, None, 0.0
         began = monotonic()
-        keeper().hold(self._engine, self._round, hand, scope.unwanted)
+        keeper().watch(self._round, hand, scope.unwanted)
         try:
             handled = self._work_through(hand, scope, indexes, rows)
         except BaseException:
@@ -78,7 +87,8 @@ class Serial:
         return report
 
     def close(self) -> None:
-        keeper().let_go(self._round)
+        if self._admission:
+            self._admission.close()
 
     def _work_through(self, hand: Hand, scope: Scope, indexes: Any, rows: Any) -> int:
         """Returns how many items it started or turned away."""
@@ -152,9 +162,9 @@ class Serial:
         if type(value) is Stop:
             value, self._halt_index = value.output, context.item_index
         elif type(value) is Continue:
-            extension = extend(context.node, self._step.output_type, value.then, self._engine.registry)
+            extension = caller.extension(value)
             output = caller.encode(value.output, context)
-            self._extension = check_plan(self._engine, extension)
+            self._extension = extension
             return output
         return caller.encode(value, context)
 

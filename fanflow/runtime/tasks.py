@@ -1,4 +1,4 @@
-"""fanflow's Celery tasks: the lane, the chord callback that collects, and two that only move messages."""
+"""fanflow's Celery tasks: the lane, the chord callback that collects, a bundle of lanes, and a probe."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,8 +33,8 @@ def register(app: Celery, namespace: str, engine: Callable[[], Engine]) -> None:
             _follow_on(turn, collect(turn, node_id))
 
     def bundle(task: Task, wakes: list[list[Any]]) -> None:
-        engine().board.note_bundle(Wake(*wakes[0]).queue)
-        engine().courier.send([Wake(*fields) for fields in wakes])
+        with Turn(engine()) as turn:
+            _run_bundle(turn, [Wake(*fields) for fields in wakes])
 
     def probe(task: Task, queue: str, sent_at: float, mark: int) -> None:
         engine().board.note_probe(queue, sent_at, mark)
@@ -76,11 +76,28 @@ def _run(turn: Turn, lane: Lane, member: Member | None) -> bool:
     return ending is not NoClaim.REQUEUE
 
 
-def _follow_on(turn: Turn, lane: Lane | None) -> None:
+def _run_bundle(turn: Turn, wakes: list[Wake]) -> None:
+    """Quick lanes run here in turn. Before any other, the rest go back in two halves, to spread out."""
+
+    def hand_on() -> None:
+        if wakes:
+            turn.engine.board.note_bundle(wakes[0].queue)
+            for half in filter(None, [wakes[: len(wakes) // 2], wakes[len(wakes) // 2 :]]):
+                _courier(turn.engine).send(half)
+            wakes.clear()
+
+    while wakes and not turn.is_over:
+        _follow_on(turn, Lane.answering(turn, wakes.pop(0)), before_slow=hand_on)
+    hand_on()
+
+
+def _follow_on(turn: Turn, lane: Lane | None, before_slow: Callable[[], None] | None = None) -> None:
     """Run lanes that have no message. A fan-out's is still a chord, whose callback is run here too."""
     courier, waiting = _courier(turn.engine), [lane] if lane else []
     while waiting:
         lane = waiting.pop()
+        if before_slow and not lane.is_quick:
+            before_slow()
         member = courier.chords.open(1)[0] if lane.wake.fan_out else None
         ended = _run(turn, lane, member)
         fired = ended and member and courier.chords.count_in_place(member, courier.callback_task)

@@ -1,6 +1,6 @@
 """A run under its lock: the rows that transitions read and edit, written back at the commit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import Select, bindparam, select
@@ -22,20 +22,25 @@ KNOWN_FORMAT = runs.c.graph_format <= GRAPH_FORMAT
 THE_RUN = (runs.c.id == bindparam("run")) & VISIBLE_RUN
 
 # Node and lease are locked along with the run, since only a locked row is read anew after a wait.
+# Each is found by its own key. A join condition would let the planner scan for one of them.
+_IS_RUN_OF_NODE = (
+    runs.c.id
+    == select(nodes.c.run_id).where(nodes.c.id == bindparam("node")).correlate(None).scalar_subquery()
+)
 _RUN_AND_NODE: Select[Any] = (
     select(NOW, *RUN.columns, *NODE.columns)
-    .join_from(runs, nodes, nodes.c.run_id == runs.c.id)
-    .where(nodes.c.id == bindparam("node"), KNOWN_FORMAT, runs.c.state != DELETING)
+    .join_from(runs, nodes, nodes.c.id == bindparam("node"))
+    .where(_IS_RUN_OF_NODE, KNOWN_FORMAT, runs.c.state != DELETING)
     .with_for_update()
 )
 _LOCK_RUN = Statement(select(NOW, *RUN.columns).where(THE_RUN, KNOWN_FORMAT).with_for_update())
-_RUN_OF_NODE = select(nodes.c.run_id).where(nodes.c.id == bindparam("node")).scalar_subquery()
-_LOCK_RUN_OF_NODE = Statement(select(runs.c.id).where(runs.c.id == _RUN_OF_NODE).with_for_update())
+_LOCK_RUNS = Statement(
+    select(NOW, *RUN.columns).where(among(runs.c.id, "ids"), VISIBLE_RUN, KNOWN_FORMAT).with_for_update()
+)
+_LOCK_RUN_OF_NODE = Statement(select(runs.c.id).where(_IS_RUN_OF_NODE).with_for_update())
 _LOCK_NODE = Statement(_RUN_AND_NODE)
 _LOCK_LEASE = Statement(
-    _RUN_AND_NODE.add_columns(*LEASE.columns).join(
-        leases, (leases.c.id == bindparam("lease")) & (leases.c.node_id == nodes.c.id)
-    )
+    _RUN_AND_NODE.add_columns(*LEASE.columns).join(leases, leases.c.id == bindparam("lease"))
 )
 _NODES_BY_ID = Statement(select(*NODE.columns).where(among(nodes.c.id, "ids")))
 _ALL_NODES = Statement(select(*NODE.columns).where(nodes.c.run_id == bindparam("run")))
@@ -87,24 +92,45 @@ class Change:
         return next(locked, None) or cls._lock(tx, _LOCK_NODE, node=node_id)
 
     @classmethod
-    def of_lease(cls, tx: Transaction, node_id: int, lease_id: int) -> "Change | None":
-        return cls._lock(tx, _LOCK_LEASE, node=node_id, lease=lease_id)
+    def of_runs(cls, tx: Transaction, run_ids: list[str]) -> "list[Change]":
+        """Those that exist."""
+        tx.begin()
+        return [cls._adopt(tx, row) for row in tx.read(_LOCK_RUNS, ids=run_ids)]
 
     @classmethod
-    def _lock(cls, tx: Transaction, statement: Statement, **parameters: Any) -> "Change | None":
+    def of_lease(
+        cls, tx: Transaction, node_id: int, lease_id: int, also: Sequence[int] = ()
+    ) -> "Change | None":
+        """`also` names other nodes of the run that will be needed, to read them in the same round trip."""
+        return cls._lock(tx, _LOCK_LEASE, also, node=node_id, lease=lease_id)
+
+    @classmethod
+    def _lock(
+        cls, tx: Transaction, statement: Statement, also: Sequence[int] = (), **parameters: Any
+    ) -> "Change | None":
         tx.begin()
         if "node" in parameters and not tx.dialect.locks_joins_in_order:
             tx.later(_LOCK_RUN_OF_NODE, **parameters)
-        for row in tx.read(statement, **parameters):
-            change: Change = tx.changes.get(row[1]) or cls(tx, row[0], row[1])
-            change.runs.adopt(row[1:_NODE_AT])
-            change.run = change.runs[row[1]]
-            if node := row[_NODE_AT:_LEASE_AT]:
-                change.nodes.adopt(node)
-            if lease := row[_LEASE_AT:]:
-                change.leases.adopt(lease)
-            return change
-        return None
+        locked = tx.later(statement, **parameters)
+        others = tx.read(_NODES_BY_ID, ids=list(also)) if also else ()
+        tx.flush()
+        if not locked.rows:
+            return None
+        change = cls._adopt(tx, locked.rows[0])
+        for row in others:
+            change.nodes.adopt(row)
+        return change
+
+    @classmethod
+    def _adopt(cls, tx: Transaction, row: Sequence[Any]) -> "Change":
+        change: Change = tx.changes.get(row[1]) or cls(tx, row[0], row[1])
+        change.runs.adopt(row[1:_NODE_AT])
+        change.run = change.runs[row[1]]
+        if node := row[_NODE_AT:_LEASE_AT]:
+            change.nodes.adopt(node)
+        if lease := row[_LEASE_AT:]:
+            change.leases.adopt(lease)
+        return change
 
     def successors(self, node: Node) -> list[Node]:
         ids = [node_id_of(self.run.id, name) for name in node.spec.successors]

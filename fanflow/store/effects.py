@@ -38,5 +38,7 @@ class Effects:
     children_to_tell: set[str] = field(default_factory=set)
     """The ids of their parents."""
     gates_to_open: list[tuple[int, int]] = field(default_factory=list)
+    patient_parent: int | None = None
+    """A node with so many children under way that news of them can wait, and go together."""
     notices: list[Iterable[Notice]] = field(default_factory=list)
     """Lazy, so that items cost nothing here unless a hook listens."""

@@ -11,6 +11,10 @@ _ITEM = re.compile(r"(.+)\[([0-9]{1,18})\]", re.DOTALL)
 
 
 def split(name: str) -> tuple[str, int | None]:
+    if not isinstance(name, str):
+        raise UnknownNode(
+            f"A node is named by its id, as text such as 'process' or 'process[3]', not by {name!r:.60}."
+        )
     match = _ITEM.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, None)
 

@@ -1,7 +1,7 @@
 """Nodes' inputs and outputs, which may be large and so are read only when they are needed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import from_json
@@ -68,6 +68,19 @@ def _outcome(index: int, state: str, output: str | None, kind: str, error_type: 
     return f'{{"index":{index},"ok":false,"value":null,"error":{failure},"details":{output or "null"}}}}}'
 
 
+def read_outputs(tx: Transaction, wanted: Mapping[str, Iterable[str]]) -> dict[str, dict[str, str]]:
+    """The outputs of the named nodes of each run."""
+    by_id = {node_id_of(run_id, name): (run_id, name) for run_id, names in wanted.items() for name in names}
+    rows: Sequence[Any] = tx.read(_OUTPUTS, ids=list(by_id)) if by_id else ()
+    pages = defaultdict(list)
+    for node_id, _, text in sorted(rows, key=lambda row: row[1]):
+        pages[by_id[node_id]].append(text)
+    found: dict[str, dict[str, str]] = {run_id: {} for run_id in wanted}
+    for (run_id, name), texts in pages.items():
+        found[run_id][name] = texts[0] if len(texts) == 1 else f"[{','.join(text[1:-1] for text in texts)}]"
+    return found
+
+
 class Outputs:
     """The outputs of one run's nodes, by name, as one transaction sees them."""
 
@@ -90,11 +103,4 @@ class Outputs:
     def read(self, names: Iterable[str]) -> dict[str, str]:
         wanted = set(names)
         found = {name: self._new[name] for name in wanted & self._new.keys()}
-        by_id = {node_id_of(self._run_id, name): name for name in wanted - found.keys()}
-        rows: Sequence[Any] = self._tx.read(_OUTPUTS, ids=list(by_id)) if by_id else ()
-        pages = defaultdict(list)
-        for node_id, _, text in sorted(rows, key=lambda row: row[1]):
-            pages[by_id[node_id]].append(text)
-        for name, texts in pages.items():
-            found[name] = texts[0] if len(texts) == 1 else f"[{','.join(text[1:-1] for text in texts)}]"
-        return found
+        return found | read_outputs(self._tx, {self._run_id: wanted - found.keys()})[self._run_id]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Boolean, ClauseElement, ColumnElement, Double, bindparam
+from sqlalchemy import Boolean, ClauseElement, ColumnElement, Double, bindparam, select
 from sqlalchemy.engine import Dialect
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -30,6 +30,8 @@ class Among(FunctionElement[bool]):
 
 
 NOW = DatabaseClock() + bindparam("clock_shift", type_=Double())
+NOW_ONCE = select(NOW).scalar_subquery()
+"""Read once for the whole statement, so that it can bound an index scan."""
 
 
 def among(value: ColumnElement[Any], parameter: str) -> Among:

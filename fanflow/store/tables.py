@@ -13,6 +13,8 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    bindparam,
+    literal_column,
     text,
 )
 from sqlalchemy.types import TypeEngine
@@ -92,9 +94,23 @@ runs = Table(
     _index_where_set("fanflow_runs_due", "due_at", "namespace", "due_at"),
     _index_where_set("fanflow_runs_of_item", "parent_node", "parent_node", "parent_index", unique=True),
     _index_where_set("fanflow_runs_of_parent", "parent_run", "parent_run", "state"),
-    Index("fanflow_runs_by_state", "namespace", "state", "id"),
-    Index("fanflow_runs_by_workflow", "namespace", "workflow", "state", "id"),
+    Index("fanflow_runs_by_state", "namespace", "state", "id", postgresql_where=text("depth >= 0")),
+    Index(
+        "fanflow_runs_by_workflow",
+        "namespace",
+        "workflow",
+        "state",
+        "id",
+        postgresql_where=text("depth >= 0"),
+    ),
 )
+
+LISTED_RUN = (runs.c.namespace == bindparam("namespace")) & (runs.c.depth >= literal_column("0"))
+"""For a query that lists runs. The condition on depth is always true, and lets it use the last two indexes.
+
+Without it a look-up by id could use them too, and when the table is small PostgreSQL sometimes
+plans that, and then keeps the plan while the table grows.
+"""
 
 tags = Table(
     "fanflow_tags",
@@ -222,6 +238,7 @@ permits = Table(
     _key("number", Integer()),
     _required("lease_id", BigInteger()),
     _required("position", Integer()),
+    Column("kept_until", Double(), comment="Set when its lease is revoked under a running call."),
     Index("fanflow_permits_of_lease", "lease_id"),
 )
 

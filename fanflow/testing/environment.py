@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from itertools import islice
+from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar, Unpack, overload
@@ -40,6 +41,8 @@ class Environment:
                 keywords["database_url"] = f"sqlite:///{file}"
             self.flow = stack.enter_context(_InlineFlow(**keywords))
             self.flow.migrate()
+            # Nothing would come back for what was left: the sweep goes by a clock that may never get there.
+            self.flow.engine.time_for_sequels = inf
             self._open = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -154,6 +157,11 @@ class _InlineFlow(Fanflow):
         super().__init__(None, **keywords)
         self.registry = _OpenRegistry(self.settings.include)
         self._courier = inline.InlineCourier()
+
+    def submit(self, workflow: Workflow[Any], input: Any = NO_INPUT, **options: Any) -> Run[Any]:
+        if isinstance(workflow, Workflow) and not self.registry.find_workflow(workflow.name):
+            self.registry.add(workflow)
+        return super().submit(workflow, input, **options)
 
     def work_until_idle(self) -> None:
         inline.work_until_idle(self.engine, self._courier)

@@ -9,6 +9,7 @@ import selectors
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
+from time import monotonic
 from typing import Any
 
 from psycopg import OperationalError, errors
@@ -19,6 +20,16 @@ from psycopg.pq.abc import PGresult
 from fanflow.store.session import Command
 
 _MOST_PREPARED = 500
+# Every statement of the store has one good plan, through an index, whatever the statistics say.
+_PLANNING = {
+    **dict.fromkeys(("enable_seqscan", "enable_mergejoin", "enable_hashjoin", "jit"), "off"),
+    "plan_cache_mode": "force_generic_plan",
+}
+_SET_PLANNING = "SELECT " + ", ".join(
+    f"set_config('{name}', '{value}', %s)" for name, value in _PLANNING.items()
+)
+_SLOW = 0.01
+_SECONDS_BETWEEN_REPLANS = 2.0
 # Unlike the default selector, it opens no descriptor that a forked child would share.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
@@ -40,9 +51,27 @@ class Pipeline:
         self._loaders: dict[str, Any] = {}
         # A pooler makes up the process id that it announces, and may not keep prepared statements.
         (process_id,) = connection.execute("SELECT pg_backend_pid()").fetchone()
-        self._may_prepare = process_id == self._wire.backend_pid
+        self._is_direct = process_id == self._wire.backend_pid
+        self._replanned_at = monotonic()
+        if self._is_direct:
+            self._send([Command(_SET_PLANNING, [["false"] * len(_PLANNING)])])
 
     def send(self, commands: Sequence[Command]) -> None:
+        if not self._is_direct:
+            # A setting must not outlast the transaction, after which the session is someone else's.
+            first = int(commands[0].sql.startswith("BEGIN"))
+            self._send(
+                [*commands[:first], Command(_SET_PLANNING, [["true"] * len(_PLANNING)]), *commands[first:]]
+            )
+            return
+        began = monotonic()
+        self._send(commands)
+        # A plan that was made when a table was tiny is otherwise kept until it is next analysed.
+        if (now := monotonic()) - began > _SLOW and now - self._replanned_at > _SECONDS_BETWEEN_REPLANS:
+            self._replanned_at = now
+            self._send([Command("DISCARD PLANS")])
+
+    def _send(self, commands: Sequence[Command]) -> None:
         wire = self._wire
         wire.enter_pipeline_mode()
         try:
@@ -71,7 +100,7 @@ class Pipeline:
         expected: list[tuple[Command, bytes | None]] = []
         for command in commands:
             name = prepared.get(command.sql)
-            if name is None and self._may_prepare and len(prepared) < _MOST_PREPARED:
+            if name is None and self._is_direct and len(prepared) < _MOST_PREPARED:
                 name = prepared[command.sql] = b"fanflow_%d" % next(self._names)
                 wire.send_prepare(name, _numbered(command.sql))
                 expected.append((command, name))

@@ -22,9 +22,6 @@ from fanflow.store.sql import Among, DatabaseClock
 
 _COMPILER = PGDialect(paramstyle="format")  # type: ignore[no-untyped-call]
 _MIGRATION_LOCK = int.from_bytes(b"fanflow")
-# Every statement of the store has one good plan, through an index, whatever the statistics say.
-_PLANNING = {"enable_seqscan": "off", "jit": "off", "plan_cache_mode": "force_generic_plan"}
-
 _ADD_ITEMS = """INSERT INTO fanflow_items (node_id, position, input)
 SELECT %s::bigint, %s::integer + number - 1, input
 FROM json_array_elements_text(%s::json) WITH ORDINALITY AS added (input, number)"""
@@ -83,15 +80,11 @@ def _array(numbers: Sequence[int]) -> str:
     return f"{{{as_json(numbers)[1:-1]}}}"
 
 
-def _set_locally(settings: Mapping[str, object]) -> str:
-    return "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
-
-
 class PostgreSQL(Dialect):
     compiler = _COMPILER
     largest_value = 120_000_000
     """A value travels as a string in jsonb, which takes 256 MB of them, and may share it with others."""
-    begin_reading = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", _set_locally(_PLANNING))
+    begin_reading = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",)
 
     def create_engine(self, options: Mapping[str, Any]) -> Engine:
         # The pipeline prepares statements itself, where it is safe to.
@@ -121,7 +114,9 @@ class PostgreSQL(Dialect):
         limits = {"idle_in_transaction_session_timeout": int(idle_limit * 1000)}
         if lock_limit is not None:
             limits["lock_timeout"] = int(lock_limit * 1000)
-        return "BEGIN ISOLATION LEVEL READ COMMITTED", _set_locally(_PLANNING | limits)
+        return "BEGIN ISOLATION LEVEL READ COMMITTED", "SELECT " + ", ".join(
+            f"set_config('{name}', '{value}', true)" for name, value in limits.items()
+        )
 
     def lock_schema(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN ISOLATION LEVEL READ COMMITTED")

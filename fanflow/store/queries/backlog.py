@@ -1,12 +1,12 @@
 """The work of running runs that has not ended, by step."""
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import func, select
 
 from fanflow.reports import Backlog
 from fanflow.states import RunState
 from fanflow.store.rows import Phase
 from fanflow.store.sql import NOW, Statement
-from fanflow.store.tables import nodes, runs
+from fanflow.store.tables import LISTED_RUN, nodes, runs
 from fanflow.store.transaction import Transaction
 
 _CLOCK = Statement(select(NOW))
@@ -19,7 +19,7 @@ _BY_STEP = Statement(
         func.min(nodes.c.woken_at),
     )
     .join_from(runs, nodes, nodes.c.run_id == runs.c.id)
-    .where(runs.c.namespace == bindparam("namespace"), runs.c.state == RunState.RUNNING.value)
+    .where(LISTED_RUN, runs.c.state == RunState.RUNNING.value)
     # Waits and child runs, which need no worker of their own, have version 0.
     .where(nodes.c.phase == Phase.OPEN.value, nodes.c.version > 0)
     .group_by(nodes.c.step, nodes.c.queue)

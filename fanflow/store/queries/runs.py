@@ -17,11 +17,12 @@ from fanflow.store.mapping import NODE
 from fanflow.store.queries import nodes as node_queries
 from fanflow.store.rows import DELETING, Node, Phase
 from fanflow.store.sql import NOW, Statement
-from fanflow.store.tables import nodes, runs, tags
+from fanflow.store.tables import LISTED_RUN, nodes, runs, tags
 from fanflow.store.transaction import Transaction
 
 _MOST_WAITS_SHOWN = 20
 _MOST_WORKFLOWS = 1_000
+_LAST_DATE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _STATUS_COLUMNS = select(
     *runs.c[
         "id", "workflow", "state", "key", "tags", "failed_node", "error", "error_kind",
@@ -37,9 +38,7 @@ _UNATTENDED = Statement(
 )
 _WITH_KEY = Statement(_STATUS_COLUMNS.where(runs.c.once == bindparam("once"), runs.c.state != DELETING))
 _NEXT_WORKFLOW = Statement(
-    select(func.min(runs.c.workflow)).where(
-        runs.c.namespace == bindparam("namespace"), runs.c.workflow > bindparam("after")
-    )
+    select(func.min(runs.c.workflow)).where(LISTED_RUN, runs.c.workflow > bindparam("after"))
 )
 _CHILD = Statement(
     _STATUS_COLUMNS.where(runs.c.parent_node == bindparam("node"), runs.c.parent_index == bindparam("index"))
@@ -47,7 +46,7 @@ _CHILD = Statement(
 
 
 def as_datetime(seconds: float | None) -> datetime | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return None if seconds is None else datetime.fromtimestamp(min(seconds, _LAST_DATE), UTC)
 
 
 def as_error_kind(kind: str | None) -> ErrorKind | None:
@@ -119,7 +118,7 @@ def _first_id_at(moment: datetime) -> str:
 @lru_cache(maxsize=64)
 def _listing(by_workflow: bool, tag_count: int) -> Statement:
     query = _STATUS_COLUMNS.where(
-        runs.c.namespace == bindparam("namespace"),
+        LISTED_RUN,
         runs.c.state == bindparam("state"),
         runs.c.id < bindparam("before"),
     )

@@ -21,8 +21,8 @@ from sqlalchemy import (
 
 from fanflow.store.change import KNOWN_FORMAT
 from fanflow.store.rows import Spec
-from fanflow.store.sql import NOW, Statement, among
-from fanflow.store.tables import leases, nodes, runs, signals
+from fanflow.store.sql import NOW_ONCE, Statement, among
+from fanflow.store.tables import LISTED_RUN, leases, nodes, runs, signals
 from fanflow.store.transaction import Transaction
 
 MOST_PER_CHORE = 200
@@ -53,15 +53,17 @@ class Finding(NamedTuple):
         return Spec.parse(self.spec).priority is not None
 
 
-# Through a subquery the clock is read once, and so can bound an index scan.
-_NOW = select(NOW).scalar_subquery()
 _NO_ID = cast(null(), BigInteger())
 _NO_TIME: Any = cast(null(), Double())
+_NO_TEXT: Any = literal_column("''")
 _OUR_NODES = nodes.c.namespace == bindparam("namespace")
-_NODES = nodes.join(runs, runs.c.id == nodes.c.run_id)
-_NODE = nodes.c["id", "queue", "leases", "spec"]
-_NO_NODE: tuple[Any, ...] = (_NO_ID, literal_column("''"), _NO_ID, literal_column("''"))
+_NODE = nodes.c["run_id", "id", "queue", "leases", "spec"]
+_NO_NODE: tuple[Any, ...] = (_NO_ID, _NO_TEXT, _NO_ID, _NO_TEXT)
+_OUR_RUNS = runs.c.namespace == bindparam("namespace")
 _HAS_WORK = runs.c.finished_at.is_(None) | runs.c.owes_parent | runs.c.owes_children
+_RUN_OF_LEASE = (
+    select(nodes.c.run_id).where(nodes.c.id == leases.c.node_id).correlate(leases).scalar_subquery()
+)
 
 
 def _word(chore: Chore) -> Any:
@@ -69,42 +71,50 @@ def _word(chore: Chore) -> Any:
 
 
 def _findings(chore: Any, *columns: Any) -> Select[Any]:
-    values = [runs.c.id, *columns]
-    named = [value.label(name) for value, name in zip(values, Finding._fields, strict=False)]
-    return select(chore.label("chore"), *named).where(KNOWN_FORMAT)
+    named = [value.label(name) for value, name in zip(columns, Finding._fields, strict=False)]
+    return select(chore.label("chore"), *named)
+
+
+def _is_ours(run_id: Any) -> Any:
+    # A look-up for each row, where a join would let the planner scan the runs.
+    known = case((_OUR_RUNS & KNOWN_FORMAT, literal_column("1")))
+    return select(known).where(runs.c.id == run_id).correlate_except(runs).scalar_subquery().is_not(None)
 
 
 _PARTS = [
-    _findings(_word(Chore.EXPIRED_LEASE), *_NODE, leases.c.id, _NO_TIME)
-    .select_from(leases.join(_NODES, nodes.c.id == leases.c.node_id))
-    .where(_OUR_NODES, leases.c.expires_at <= _NOW),
+    _findings(
+        _word(Chore.EXPIRED_LEASE), _NO_TEXT, leases.c.node_id, *_NO_NODE[1:], leases.c.id, _NO_TIME
+    ).where(leases.c.expires_at <= NOW_ONCE, _is_ours(_RUN_OF_LEASE)),
     _findings(_word(Chore.DUE_NODE), *_NODE, _NO_ID, _NO_TIME)
-    .select_from(_NODES)
-    .where(_OUR_NODES, nodes.c.due_at <= _NOW)
+    .where(_OUR_NODES, nodes.c.due_at <= NOW_ONCE, _is_ours(nodes.c.run_id))
     .order_by(nodes.c.due_at),
     _findings(
-        case((_HAS_WORK, _word(Chore.DUE_RUN)), else_=_word(Chore.EXPIRED_RUN)), *_NO_NODE, _NO_ID, _NO_TIME
+        case((_HAS_WORK, _word(Chore.DUE_RUN)), else_=_word(Chore.EXPIRED_RUN)),
+        runs.c.id,
+        *_NO_NODE,
+        _NO_ID,
+        _NO_TIME,
     )
-    .where(runs.c.namespace == bindparam("namespace"), runs.c.due_at <= _NOW)
+    .where(_OUR_RUNS, runs.c.due_at <= NOW_ONCE, KNOWN_FORMAT)
     # Newest first, so that a backlog of expired runs does not hide a deadline.
     .order_by(runs.c.due_at.desc()),
-    _findings(_word(Chore.SIGNAL), *_NO_NODE, _NO_ID, _NO_TIME)
-    .select_from(signals.join(runs, runs.c.id == signals.c.run_id))
-    .where(signals.c.undelivered == bindparam("namespace")),
+    _findings(_word(Chore.SIGNAL), signals.c.run_id, *_NO_NODE, _NO_ID, _NO_TIME).where(
+        signals.c.undelivered == bindparam("namespace"), _is_ours(signals.c.run_id)
+    ),
     _findings(_word(Chore.UNANSWERED_WAKE), *_NODE, _NO_ID, nodes.c.woken_at)
-    .select_from(_NODES)
-    .where(_OUR_NODES, nodes.c.woken_at <= _NOW - bindparam("patience"))
+    .where(_OUR_NODES, nodes.c.woken_at <= NOW_ONCE - bindparam("patience"), _is_ours(nodes.c.run_id))
     .where(among(nodes.c.step + "@" + cast(nodes.c.version, String()), "steps"))
     .where(among(nodes.c.queue, "queues") | (bindparam("any_queue", type_=BigInteger()) == 1))
     .order_by(nodes.c.woken_at),
 ]
-_SURVEY = Statement(union_all(*(select(part.limit(MOST_PER_CHORE).subquery(), _NOW) for part in _PARTS)))
-_NEXT_DUE = Statement(select(func.min(nodes.c.due_at) - _NOW).where(_OUR_NODES, nodes.c.due_at.is_not(None)))
-_ENDING = Statement(
-    select(runs.c.id)
-    .where(runs.c.namespace == bindparam("namespace"), runs.c.unfinished_endings > 0)
-    .limit(1)
+_SURVEY = Statement(union_all(*(select(part.limit(MOST_PER_CHORE).subquery(), NOW_ONCE) for part in _PARTS)))
+_NEXT_DUE = Statement(
+    union_all(
+        select(func.min(nodes.c.due_at) - NOW_ONCE).where(_OUR_NODES, nodes.c.due_at.is_not(None)),
+        select(func.min(runs.c.due_at) - NOW_ONCE).where(_OUR_RUNS, runs.c.due_at.is_not(None), _HAS_WORK),
+    )
 )
+_ENDING = Statement(select(runs.c.id).where(LISTED_RUN, runs.c.unfinished_endings > 0).limit(1))
 
 
 def survey(
@@ -124,6 +134,5 @@ def has_unfinished_endings(tx: Transaction) -> bool:
 
 
 def seconds_until_due(tx: Transaction) -> float | None:
-    """How long until a waiting node can go on, if any is waiting for a time."""
-    seconds: float | None = tx.read(_NEXT_DUE)[0][0]
-    return seconds
+    """How long until a timer or a deadline that something waits for, if there is one."""
+    return min((seconds for (seconds,) in tx.read(_NEXT_DUE) if seconds is not None), default=None)

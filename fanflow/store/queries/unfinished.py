@@ -10,16 +10,15 @@ from fanflow.states import RunState, StepState
 from fanflow.store import payloads
 from fanflow.store.rows import Node, Phase
 from fanflow.store.sql import Statement, among
-from fanflow.store.tables import items, nodes, runs
+from fanflow.store.tables import LISTED_RUN, items, nodes, runs
 from fanflow.store.transaction import Transaction
 
 _RUNS_PER_PAGE = 500
 _ITEMS_PER_PAGE = 1_000
 
-_OURS = runs.c.namespace == bindparam("namespace")
 _RUNS = Statement(
     select(runs.c.id, runs.c.graph_format)
-    .where(_OURS, runs.c.state == bindparam("state"), runs.c.id > bindparam("after"))
+    .where(LISTED_RUN, runs.c.state == bindparam("state"), runs.c.id > bindparam("after"))
     # An ended run may still have `at_end` nodes to run.
     .where(runs.c.finished_at.is_(None) | (runs.c.unfinished_endings > 0))
     .order_by(runs.c.id)
@@ -29,7 +28,7 @@ _QUEUES = Statement(
     select(nodes.c.queue)
     .distinct()
     .join_from(runs, nodes, nodes.c.run_id == runs.c.id)
-    .where(_OURS, among(runs.c.state, "states"), among(nodes.c.phase, "phases"))
+    .where(LISTED_RUN, among(runs.c.state, "states"), among(nodes.c.phase, "phases"))
 )
 
 

@@ -7,15 +7,17 @@ made in another, right after the commit or else by the sweep, and is safe to rep
 from collections.abc import Mapping
 
 from pydantic_core import from_json
-from sqlalchemy import bindparam, exists, select, update
+from sqlalchemy import bindparam, func, select, update
 
+from fanflow.errors import InvalidValue
 from fanflow.graph.plan import Plan
 from fanflow.graph.references import nodes_in, resolve
 from fanflow.states import ErrorKind, RunState, StepState
+from fanflow.store import payloads
 from fanflow.store.change import Change
-from fanflow.store.dialects.base import THE_ITEM
+from fanflow.store.ranges import Ranges
 from fanflow.store.report import Completions, Failure
-from fanflow.store.rows import Node, Phase
+from fanflow.store.rows import Node, Phase, RunRow
 from fanflow.store.sql import Statement, among
 from fanflow.store.tables import items, nodes, runs
 from fanflow.store.transaction import Transaction
@@ -30,6 +32,7 @@ from fanflow.store.transitions import (
 )
 
 _CHILDREN_PER_CROSSING = 100
+_FEW = 16
 
 _EXISTING = Statement(
     select(runs.c.parent_index, runs.c.id).where(
@@ -41,16 +44,20 @@ _DELEGATE = Statement(
     .where(leasing.THESE_ITEMS)
     .values(state=StepState.RUNNING.value, started_at=bindparam("now"))
 )
-_ITEM = Statement(select(items.c.state, items.c.attempts + 1, items.c.started_at).where(THE_ITEM))
-_RESULT = Statement(select(runs.c.result).where(runs.c.id == bindparam("run")))
+_ITEMS = Statement(
+    select(items.c.position, items.c.attempts + 1, items.c.started_at).where(
+        leasing.THESE_ITEMS, items.c.state == StepState.RUNNING.value
+    )
+)
+_RESULTS = Statement(select(runs.c.id, runs.c.result).where(among(runs.c.id, "ids")))
 _IN_STATE = (
     select(runs.c.id)
     .where(runs.c.parent_run == bindparam("run"), among(runs.c.state, "states"))
     .limit(_CHILDREN_PER_CROSSING)
 )
-_WANTED = exists().where(nodes.c.id == runs.c.parent_node, nodes.c.phase == Phase.OPEN.value)
+_PARENTS_PHASE = select(nodes.c.phase).where(nodes.c.id == runs.c.parent_node).scalar_subquery()
 _CHILDREN = Statement(_IN_STATE)
-_UNWANTED_CHILDREN = Statement(_IN_STATE.where(~_WANTED))
+_UNWANTED_CHILDREN = Statement(_IN_STATE.where(func.coalesce(_PARENTS_PHASE, "") != Phase.OPEN.value))
 
 
 def delegate(change: Change, node: Node, plans: Mapping[int, Plan]) -> None:
@@ -62,26 +69,27 @@ def delegate(change: Change, node: Node, plans: Mapping[int, Plan]) -> None:
     run.has_children = True
     for index, plan in plans.items():
         if index in existing:
-            _revive(Change.of_run(tx, existing[index]), RunState(run.state))
+            _revive(Change.of_run(tx, existing[index]), run)
         else:
             terms = (run.max_items, run.output_bytes, run.retention)
             submission = submitting.Submission(submitting.new_run_id(), plan, *terms, trace=run.trace)
             submitting.create(tx, change.now, submission, parent=(run, node, index))
 
 
-def tell_parent(tx: Transaction, child_id: str, node_id: int | None) -> None:
-    """Record a child's ending as that of its item."""
+def tell_parent(tx: Transaction, node_id: int | None, child_ids: list[str]) -> None:
+    """Record the endings of some of a node's children as those of their items."""
     parent = None if node_id is None else Change.of_node(tx, node_id)
-    child = Change.of_run(tx, child_id)
-    if parent and node_id and child.run.finished_at is not None and child.run.parent_node == node_id:
-        node, index = parent.nodes[node_id], child.run.parent_index or 0
-        ((state, attempt, started_at),) = tx.read(_ITEM, node=node_id, index=index)
-        if node.phase == Phase.OPEN and state == StepState.RUNNING:
-            node.delegated -= 1
-            _record(parent, node, child, index, attempt, started_at)
-            parent.schedule()
-    child.run.owes_parent = False
-    child.schedule()
+    ended = {}
+    for child in Change.of_runs(tx, child_ids):
+        child.run.owes_parent = False
+        child.schedule()
+        if child.run.finished_at is not None and child.run.parent_node == node_id:
+            ended[child.run.parent_index or 0] = child.run
+    if parent and (node := parent.nodes[node_id]).phase == Phase.OPEN:
+        _record(parent, node, ended)
+        parent.schedule()
+        if node.phase == Phase.OPEN and node.max_parallel is None and node.delegated > _FEW:
+            tx.effects.patient_parent = node.id
 
 
 def tell_children(tx: Transaction, run_id: str) -> None:
@@ -110,29 +118,55 @@ def _switch(tx: Transaction, child_ids: list[str], state: RunState) -> None:
             child.schedule()
 
 
-def _revive(child: Change, state: RunState) -> None:
+def _revive(child: Change, parent: RunRow) -> None:
+    child.run.max_items, child.run.output_bytes = parent.max_items, parent.output_bytes
     if child.run.state == RunState.COMPLETED:
         child.run.owes_parent = True
     elif child.run.finished_at is not None:
         retrying.reopen(child, None)
-    _switch(child.tx, [child.run.id], state)
+    _switch(child.tx, [child.run.id], RunState(parent.state))
     child.schedule()
 
 
-def _record(parent: Change, node: Node, child: Change, index: int, attempt: int, started_at: float) -> None:
-    run = child.run
-    if run.state == RunState.COMPLETED:
-        result = from_json(child.tx.read(_RESULT, run=run.id)[0][0])
-        output = "null" if result is None else resolve(result, child.outputs.read(nodes_in(result)))
-        took = int((parent.now - started_at) * 1e9)
-        done = Completions(range(index, index + 1), [attempt], [output], [0], [took], started_at)
-        recording.record_outputs(parent, node, done)
+def _record(parent: Change, node: Node, ended: Mapping[int, RunRow]) -> None:
+    tx = parent.tx
+    waiting = tx.later(_ITEMS, node=node.id, indexes=list(ended))
+    completed = [run.id for run in ended.values() if run.state == RunState.COMPLETED]
+    results = {run_id: from_json(result) for run_id, result in tx.read(_RESULTS, ids=completed)}
+    outputs = payloads.read_outputs(
+        tx, {run_id: nodes_in(result or {}) for run_id, result in results.items()}
+    )
+    done, failures = [], []
+    for index, attempt, started_at in sorted(waiting.rows):
+        run = ended[index]
+        failure = Failure(index, attempt, ErrorKind.PERMANENT, "RunNotCompleted", "", started_at=started_at)
+        if run.id not in results:
+            failure.kind = ErrorKind(run.error_kind or failure.kind)
+            failure.message = (
+                f"in child run {run.id}, {run.error}" if run.error else f"child run {run.id} was cancelled"
+            )
+            failures.append(failure)
+            continue
+        try:
+            output = resolve(results[run.id], outputs[run.id]) if results[run.id] else "null"
+            done.append((index, attempt, output, int((started_at - parent.now) * 1e9)))
+        except InvalidValue as error:
+            failure.type, failure.message, failure.exception = (
+                "InvalidValue",
+                f"in child run {run.id}, {error}",
+                error,
+            )
+            failures.append(failure)
+    node.delegated -= len(waiting.rows)
+    if done:
+        indexes, attempts, texts, starts = zip(*done, strict=True)
+        completions = Completions(
+            Ranges.of(indexes).indexes(), attempts, texts, starts, [0] * len(done), parent.now
+        )
+        recording.record_outputs(parent, node, completions)
         if not node.spec.fan_out:
-            lifecycle.complete(parent, node, output)
-    else:
-        kind = ErrorKind(run.error_kind or ErrorKind.PERMANENT)
-        message = f"in child run {run.id}, {run.error}" if run.error else f"child run {run.id} was cancelled"
-        failure = Failure(index, attempt, kind, "RunNotCompleted", message, started_at=started_at)
+            lifecycle.complete(parent, node, texts[0])
+    for failure in failures:
         recording.record_failure(parent, node, failure)
     recording.conclude(parent, node)
     # Its lanes are long gone, so no chord will call back.

@@ -1,5 +1,6 @@
 """Choosing the items that a lane runs next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -49,7 +50,8 @@ class Round:
     has_place: bool = False
     alone: bool = False
     """Nothing else runs in the lane's process."""
-    needs_inputs: bool = True
+    successors: Sequence[int] = ()
+    """The ids of the nodes that a report may release."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,21 +87,23 @@ class NoClaim(Enum):
     NEEDS_TO_BE_ALONE = auto()
 
 
-def claim(change: Change, node: Node, lease: Lease, round: Round, has_place: bool) -> Claim | NoClaim:
+def claim(
+    change: Change, node: Node, lease: Lease, round: Round, batch: int, has_place: bool
+) -> Claim | NoClaim:
     if node.collectable and round.report:
         return NoClaim.COLLECTABLE_BUT_LANES_QUEUED if node.queued_lanes else NoClaim.COLLECTABLE
     retry_is_due = node.retry_is_due(change.now)
     others_can_start = node.free_places != 0 and (node.gate_is_due(change.now) or bool(node.startable))
     if not (wakeups.is_active(change.run, node) and (retry_is_due or others_can_start)):
         return NoClaim.NOTHING_DUE
-    if not round.batch or (lease.alone and lease.held):
+    if not batch or (lease.alone and lease.held):
         return NoClaim.REQUEUE
-    room = round.batch
+    room = batch
     if round.concurrent and node.free_places is not None:
         room = min(room, node.free_places)
     if retry_is_due:
         # Each brings its own place, of which a lane that runs items in turn holds one.
-        taken, alone = leasing.take_due_retries(change, node, round.batch if round.concurrent else 1), False
+        taken, alone = leasing.take_due_retries(change, node, batch if round.concurrent else 1), False
     elif node.max_parallel is not None and not has_place:
         return NoClaim.NEEDS_PLACE
     else:
@@ -131,7 +135,7 @@ def describe(change: Change, node: Node, round: Round, taken: Ranges, alone: boo
     if not taken:
         return Claim(change.run, node, round.sequence, taken, Command(""), change.now, alone, None)
     node.started_at = node.started_at or change.now
-    inputs = _inputs(change, node) if round.needs_inputs else None
+    inputs = _inputs(change, node) if round.queued else None
     indexes = taken.indexes()
     if isinstance(indexes, range):
         answer = change.tx.later(_CLAIMED_SPAN, node=node.id, start=indexes.start, stop=indexes.stop)

@@ -7,7 +7,7 @@ from fanflow.store.change import Change
 from fanflow.store.ranges import NOTHING, Ranges
 from fanflow.store.rows import Lease, Node
 from fanflow.store.sql import Statement, among
-from fanflow.store.tables import items
+from fanflow.store.tables import items, permits
 
 OF_NODE = items.c.node_id == bindparam("node")
 THESE_ITEMS = OF_NODE & among(items.c.position, "indexes")
@@ -22,6 +22,9 @@ _NEXT_BACKOFFS = Statement(
 )
 _MAKE_PENDING = Statement(
     update(items).where(THESE_ITEMS).values(state=StepState.PENDING.value, retry_at=null())
+)
+_KEEP_PERMITS = Statement(
+    update(permits).where(permits.c.lease_id == bindparam("lease")).values(kept_until=bindparam("until"))
 )
 _DELEGATED = Statement(select(items.c.position).where(OF_NODE, items.c.state == StepState.RUNNING.value))
 
@@ -58,6 +61,7 @@ def count_starts(change: Change, lease: Lease, started: Ranges) -> None:
 def revoke_all(change: Change, node: Node) -> None:
     for lease in change.leases_of(node):
         count_starts(change, lease, lease.running)
+        change.tx.write(_KEEP_PERMITS, lease=lease.id, until=lease.expires_at)
         give_back(change, node, lease, lease.held)
 
 

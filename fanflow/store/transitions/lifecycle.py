@@ -149,7 +149,9 @@ def end_run(change: Change, state: RunState) -> None:
             cancel(change, node)
     run.state, run.finished_at, run.owes_parent = state, change.now, run.parent_run is not None
     change.announce(EventType(state))
-    change.tx.effects.ended_runs.append(run.id)
+    # Hardly anyone waits on a child, and one who does finds out by polling.
+    if run.parent_run is None:
+        change.tx.effects.ended_runs.append(run.id)
     for node in graph:
         if node.spec.at_end:
             run_ending(change, node)

@@ -1,4 +1,4 @@
-"""Taking permits under a limit's concurrency. They belong to a lease, and are void without it."""
+"""Taking permits under a limit's concurrency. They belong to a lease, and are void once it is lost."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,20 +7,30 @@ from itertools import count, islice
 from sqlalchemy import bindparam, delete, exists, select
 
 from fanflow.store.dialects.base import Dialect, parameters_for
-from fanflow.store.sql import Statement, among
+from fanflow.store.sql import NOW, Statement, among
 from fanflow.store.tables import leases, permits
 from fanflow.store.transaction import Transaction
 
 _OF_SCOPE = permits.c.scope == bindparam("scope")
 # Asked here and not in the DELETE, where MySQL would lock the leases and deadlock with their rounds.
-_IS_LIVE = exists().where(leases.c.id == permits.c.lease_id)
+_IS_LIVE = exists().where(leases.c.id == permits.c.lease_id) | (permits.c.kept_until > NOW)
 _TAKEN = Statement(select(*permits.c["number", "lease_id", "position"], _IS_LIVE).where(_OF_SCOPE))
 _DROP = Statement(delete(permits).where(_OF_SCOPE, among(permits.c.lease_id, "leases")))
+_RETURN_ALL = Statement(delete(permits).where(permits.c.lease_id == bindparam("lease")))
 
 
 @cache
 def _take(dialect: Dialect) -> Statement:
-    return Statement(dialect.insert_unless_taken(permits).values(parameters_for(permits, permits.c.keys())))
+    return Statement(
+        dialect.insert_unless_taken(permits).values(
+            parameters_for(permits, ("scope", "number", "lease_id", "position"))
+        )
+    )
+
+
+def return_permits(tx: Transaction, lease_id: int) -> None:
+    """For a lane that is ending. A round returns them too, but not after its lease has been revoked."""
+    tx.count(_RETURN_ALL, lease=lease_id)
 
 
 def take_permits(

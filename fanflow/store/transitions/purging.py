@@ -6,44 +6,42 @@ rest, so a crash half way leaves nothing for a reader to trip over.
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, bindparam, delete, false, func, null, select, update
+from sqlalchemy import ColumnElement, bindparam, case, delete, false, func, null, select, update
 
 from fanflow.states import RunState
 from fanflow.store.change import KNOWN_FORMAT
 from fanflow.store.rows import DELETING
-from fanflow.store.sql import NOW, Statement, among
-from fanflow.store.tables import items, nodes, outputs, runs, signals, tags
+from fanflow.store.sql import NOW_ONCE, Statement, among
+from fanflow.store.tables import LISTED_RUN, items, nodes, outputs, runs, signals, tags
 from fanflow.store.transaction import Transaction
 
 _RUNS_PER_BATCH = 200
 _NODES_PER_BATCH = 2_000
 _ITEMS_PER_BATCH = 20_000
 
-_OURS = runs.c.namespace == bindparam("namespace")
 _FINISHED = [state.value for state in RunState if state.final]
+_IS_DONE = runs.c.finished_at.is_not(None) & (runs.c.unfinished_endings == 0) & ~runs.c.owes_children
 
 
 def _to_hide(condition: ColumnElement[Any]) -> Statement:
-    finished = select(runs.c.id).where(_OURS, among(runs.c.state, "states"), KNOWN_FORMAT, condition)
+    finished = select(runs.c.id).where(among(runs.c.state, "states"), KNOWN_FORMAT, condition)
     # A child goes after its parent, and nothing goes while it has work to do.
-    finished = finished.where(
-        runs.c.parent_run.is_(None), runs.c.unfinished_endings == 0, ~runs.c.owes_children
-    )
+    finished = finished.where(runs.c.parent_run.is_(None), _IS_DONE)
     return Statement(finished.limit(_RUNS_PER_BATCH).with_for_update())
 
 
-_PAST_RETENTION = _to_hide(runs.c.due_at <= NOW)
-_OLDER_THAN = _to_hide(runs.c.finished_at <= NOW - bindparam("age"))
+_PAST_RETENTION = _to_hide((runs.c.namespace == bindparam("namespace")) & (runs.c.due_at <= NOW_ONCE))
+_OLDER_THAN = _to_hide(LISTED_RUN & (runs.c.finished_at <= NOW_ONCE - bindparam("age")))
 _HIDE = Statement(update(runs).where(among(runs.c.id, "ids")).values(state=DELETING, once=null(), due_at=0))
 _HIDDEN = Statement(
-    select(runs.c.id).where(_OURS, runs.c.state == DELETING).limit(_RUNS_PER_BATCH).with_for_update()
+    select(runs.c.id).where(LISTED_RUN, runs.c.state == DELETING).limit(_RUNS_PER_BATCH).with_for_update()
 )
 _CHILDREN = Statement(select(runs.c.id).where(among(runs.c.parent_run, "ids")).limit(_NODES_PER_BATCH))
 _DISOWN = Statement(
     update(runs)
     .where(among(runs.c.id, "ids"))
     .values(parent_run=null(), parent_node=null(), owes_parent=false())
-    .values(due_at=func.coalesce(runs.c.finished_at + runs.c.retention, runs.c.due_at))
+    .values(due_at=case((_IS_DONE, runs.c.finished_at + runs.c.retention), else_=runs.c.due_at))
 )
 _NODES = Statement(
     select(nodes.c.id, func.coalesce(nodes.c.total, nodes.c.staged))

@@ -3,14 +3,14 @@
 from sqlalchemy import bindparam, select, update
 
 from fanflow.errors import StepLost
-from fanflow.states import ErrorKind, EventType
+from fanflow.states import ErrorKind, EventType, RunState
 from fanflow.store import wakeups
 from fanflow.store.change import Change
 from fanflow.store.ranges import Ranges
 from fanflow.store.report import Failure
 from fanflow.store.rows import Lease, Node
 from fanflow.store.sql import NOW, Statement, among
-from fanflow.store.tables import items, leases
+from fanflow.store.tables import items, leases, runs
 from fanflow.store.transaction import Transaction
 from fanflow.store.transitions import collecting, deadlines, leasing, recording, waits
 
@@ -21,6 +21,7 @@ _RENEW = Statement(
     .values(expires_at=_RENEWED)
 )
 _LIVE = Statement(select(leases.c.id).where(among(leases.c.id, "ids")))
+_RUN_STATE = Statement(select(runs.c.state).where(runs.c.id == bindparam("run")))
 _COUNTS = Statement(
     select(items.c.position, items.c.attempts + 1, items.c.reclaims).where(leasing.THESE_ITEMS)
 )
@@ -34,6 +35,11 @@ def renew_leases(tx: Transaction, ids: list[int], seconds: float) -> None:
 
 def live_leases(tx: Transaction, ids: list[int]) -> set[int]:
     return {lease_id for (lease_id,) in tx.read(_LIVE, ids=ids)}
+
+
+def may_start(tx: Transaction, run_id: str, lease_id: int) -> bool:
+    state = tx.later(_RUN_STATE, run=run_id)
+    return bool(live_leases(tx, [lease_id])) and state.rows[0][0] != RunState.PAUSED
 
 
 def reclaim(tx: Transaction, node_id: int, lease_id: int, *, abandoned: bool = False) -> None:

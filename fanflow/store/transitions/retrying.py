@@ -13,7 +13,7 @@ from fanflow.store.rows import Node, Phase
 from fanflow.store.sql import Statement
 from fanflow.store.tables import items, runs
 from fanflow.store.transaction import Transaction
-from fanflow.store.transitions import gates, leasing, lifecycle, recording
+from fanflow.store.transitions import collecting, gates, leasing, lifecycle, recording
 
 _DISCARDED = Statement(
     select(items.c.position).where(
@@ -47,12 +47,11 @@ def retry(tx: Transaction, run_id: str, name: str | None, limits: tuple[int, int
         run.max_items, run.output_bytes = limits
     if target and target.spec.at_end and target.phase == Phase.DISCARDED:
         lifecycle.run_ending(change, target)
-    elif run.state == RunState.CANCELLED:
-        raise InvalidState(
-            f"Run {run_id} was cancelled, which is final. Submit the workflow to run it again."
-        )
+        change.schedule()
+        return
+    _refuse_if_cancelled(change)
     # A run that has been retried before may have been so by another caller just now.
-    elif not reopen(change, target) and not run.retries:
+    if not reopen(change, target) and not run.retries:
         raise InvalidState(
             f"Nothing has failed in {name or f'run {run_id}'}, so there is nothing to retry. "
             "For the failures that a try_each tolerated, use rerun_failed."
@@ -67,10 +66,7 @@ def rerun_failed(tx: Transaction, run_id: str, name: str, indexes: Sequence[int]
     node, index = naming.find(run_id, change.all_nodes(), name)
     if not node.spec.tolerates or (node.phase != Phase.COMPLETED and not run.retries):
         raise InvalidState(f"{name} is not a try_each that has completed. For a failed run, use retry.")
-    if run.state == RunState.CANCELLED or (run.finished_at is None and not run.retries):
-        raise InvalidState(
-            f"Run {run_id} is {run.state}. Failed items can be rerun once it has completed or failed."
-        )
+    _refuse_if_cancelled(change)
     if node.phase != Phase.COMPLETED:
         return 0
     failed = _discarded(change, node)
@@ -108,6 +104,13 @@ def reopen(change: Change, target: Node | None) -> bool:
     return True
 
 
+def _refuse_if_cancelled(change: Change) -> None:
+    if change.run.state == RunState.CANCELLED:
+        raise InvalidState(
+            f"Run {change.run.id} was cancelled, which is final. Submit the workflow to run it again."
+        )
+
+
 def _what_to_reopen(change: Change, target: Node | None) -> list[Node]:
     """All that was discarded or cancelled, less the branches of tolerated failures not asked for."""
     reopened = []
@@ -140,6 +143,7 @@ def _reopen_nodes(change: Change, reopened: list[Node]) -> None:
     )
     for node in reopened:
         recording.conclude(change, node)
+        collecting.collect(change, node)
     lifecycle.release(change, [node for node in reopened if not node.blockers])
 
 
@@ -169,6 +173,8 @@ def _rerun(change: Change, fan_out: Node, failed: Ranges) -> None:
         behind.update(node.spec.successors)
         for successor in change.successors(node):
             successor.blockers += node.phase == Phase.COMPLETED
+            if successor.spec.at_end and successor.phase == Phase.OPEN:
+                lifecycle.cancel(change, successor)
         if node is fan_out:
             change.outputs.delete(node)
             _reopen_node(change, node, failed)

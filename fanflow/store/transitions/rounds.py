@@ -26,7 +26,11 @@ _QUEUED_AGAIN = (NoClaim.REQUEUE, NoClaim.NEEDS_PLACE, NoClaim.NEEDS_TO_BE_ALONE
 
 def advance(tx: Transaction, round: Round) -> Claim | NoClaim:
     report = round.report
-    change = Change.of_lease(tx, round.node_id, round.lease_id) if report or round.repeated else None
+    change = (
+        Change.of_lease(tx, round.node_id, round.lease_id, round.successors)
+        if report or round.repeated
+        else None
+    )
     change = change or Change.of_node(tx, round.node_id)
     if change is None:
         return NoClaim.NOTHING_DUE
@@ -36,7 +40,7 @@ def advance(tx: Transaction, round: Round) -> Claim | NoClaim:
     deadlines.enforce(change)
     node.queued_lanes = max(0, node.queued_lanes - round.queued)
 
-    keeps_place = False
+    keeps_place, had_lease = False, round.lease_id in change.leases
     if lease := change.leases.get(round.lease_id):
         if report and report.sequence == lease.sequence:
             _record(change, node, lease, report, round)
@@ -49,10 +53,9 @@ def advance(tx: Transaction, round: Round) -> Claim | NoClaim:
         round.lease_id, node.id, round.holder, round.concurrent, 0, NOTHING, False, change.now, 0
     )
 
-    outcome: Claim | NoClaim = NoClaim.NOTHING_DUE
-    # A lane whose running items have been taken from it must see them end before it starts others.
-    if lease.held or not (report and report.running):
-        outcome = claiming.claim(change, node, lease, round, has_place=keeps_place or round.has_place)
+    # A lane whose lease is gone starts afresh: its calls must end first, and its inputs may be out of date.
+    batch = round.batch if had_lease or not report else 0
+    outcome = claiming.claim(change, node, lease, round, batch, has_place=keeps_place or round.has_place)
     lease.sequence, lease.expires_at = round.sequence, claiming.expiry(change, node, round)
     if lease.held and not isinstance(outcome, Claim):
         outcome = claiming.describe(change, node, round, NOTHING, lease.alone)

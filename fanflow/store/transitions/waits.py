@@ -16,7 +16,9 @@ from fanflow.store.transaction import Transaction
 from fanflow.store.transitions import deadlines, lifecycle
 
 _OF_RUN = signals.c.run_id == bindparam("run")
-_SIGNALS = Statement(select(signals.c.name, signals.c.value).where(_OF_RUN))
+_SIGNALS = Statement(
+    select(signals.c.name, signals.c.value).where(_OF_RUN, signals.c.undelivered.is_not(None))
+)
 _DELIVERED = Statement(
     update(signals).where(_OF_RUN, signals.c.name == bindparam("signal")).values(undelivered=null())
 )
