@@ -1,8 +1,10 @@
 """Between a table's rows and the dataclasses of `rows`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, Generic, TypeVar
 
 from sqlalchemy import Table, case, delete, null
@@ -42,6 +44,9 @@ class Mapping(Generic[Row]):
             setattr(row, name, kind.parse(getattr(row, name)))
         return row
 
+    def differences(self, row: Row, stored: tuple[Any, ...]) -> tuple[str, ...]:
+        return tuple(compress(self.mutable, map(ne, self.snapshot(row), stored)))
+
     def dump(self, row: Row, names: Sequence[str]) -> dict[str, Any]:
         values = {name: getattr(row, name) for name in names}
         for name in self._as_text.keys() & values.keys():
@@ -74,15 +79,15 @@ class Tracked(dict[Any, Row]):
 
     def save(self, tx: Transaction) -> None:
         mapping: Mapping[Row] = self._mapping
-        new, changed = [], []
+        new, changed = [], defaultdict(list)
         for key, row in self.items():
             if key not in self._stored:
                 new.append(mapping.dump(row, mapping.names) | self.fixed.get(key, {}))
-            elif mapping.snapshot(row) != self._stored[key]:
-                changed.append(mapping.dump(row, ("id", *mapping.mutable)))
+            elif names := mapping.differences(row, self._stored[key]):
+                changed[names].append(mapping.dump(row, ("id", *names)))
         if gone := [key for key in self._stored if key not in self]:
             tx.write(mapping.delete, ids=gone)
-        if changed:
-            tx.update(mapping.table, changed)
+        for rows in changed.values():
+            tx.update(mapping.table, rows)
         if new:
             tx.insert(mapping.table, new)

@@ -133,12 +133,18 @@ class PostgreSQL(Dialect):
 
     def adapt(self, values: list[Any]) -> list[Any]:
         # All as text, whose type the server infers, so that a statement is prepared only once.
-        return [None if value is None else str(value) for value in super().adapt(values)]
+        return [
+            None if each is None else as_json(each) if type(each) is list else str(each) for each in values
+        ]
 
     def insert(self, table: Table, rows: list[dict[str, Any]]) -> Command:
+        if len(rows) == 1:
+            return super().insert(table, rows)
         return Command(_insert(table, tuple(rows[0])), [[as_json(rows)]])
 
     def update(self, table: Table, rows: list[dict[str, Any]]) -> Command:
+        if len(rows) == 1:
+            return super().update(table, rows)
         by_id = {row["id"]: row for row in rows}
         return Command(_update(table, tuple(rows[0])), [[as_json(by_id), as_json(list(by_id))]])
 
@@ -146,6 +152,8 @@ class PostgreSQL(Dialect):
         return Command(_ADD_ITEMS, [self.adapt([node_id, first, as_json(inputs)])])
 
     def complete_items(self, node_id: int, done: Completions) -> Command:
+        if len(done.indexes) == 1:
+            return super().complete_items(node_id, done)
         values = [as_json(done.outputs), done.epoch, _array(done.starts), _array(done.ends)]
         if isinstance(indexes := done.indexes, range):
             return Command(
