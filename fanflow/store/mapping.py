@@ -83,7 +83,9 @@ class Tracked(dict[Any, Row]):
         for key, row in self.items():
             if key not in self._stored:
                 new.append(mapping.dump(row, mapping.names) | self.fixed.get(key, {}))
-            elif names := mapping.differences(row, self._stored[key]):
+                continue
+            names: tuple[str, ...] = mapping.differences(row, self._stored[key])
+            if names:
                 changed[names].append(mapping.dump(row, ("id", *names)))
         if gone := [key for key in self._stored if key not in self]:
             tx.write(mapping.delete, ids=gone)
