@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from celery import Celery, bootsteps, signals
+from celery.utils.imports import cwd_in_path
 from celery.worker import state
 
 from fanflow.errors import DatabaseUnavailable, FanflowError
@@ -39,7 +40,9 @@ class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         # This runs before the pool forks.
         try:
             self._engine = engine = self.get_engine()
-            engine.registry.load()
+            # The `celery` script has the working directory on its path only during its own imports.
+            with cwd_in_path():
+                engine.registry.load()
             engine.database.check_schema()
         except DatabaseUnavailable as error:
             logger.warning("%s The worker starts, and runs workflows once it can.", error)

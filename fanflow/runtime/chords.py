@@ -10,9 +10,9 @@ from typing import Any
 
 from celery import Celery, states
 from celery.app.defaults import DEFAULTS
+from celery.app.utils import Settings
 from celery.backends.redis import RedisBackend
 from celery.canvas import Signature
-from celery.utils.collections import AttributeDict
 from kombu.utils.uuid import uuid
 
 from fanflow.runtime.board import Board
@@ -38,8 +38,8 @@ class _StandIn:
     def __init__(self, host: Celery, prefix: str) -> None:
         self._host = host
         options = {"global_keyprefix": prefix, "retry_policy": {"max_retries": 0}}
-        self.conf = AttributeDict(
-            DEFAULTS, result_expires=_KEY_EXPIRY, result_backend_transport_options=options
+        self.conf = Settings(
+            {"result_expires": _KEY_EXPIRY, "result_backend_transport_options": options}, [DEFAULTS]
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -54,7 +54,7 @@ class Sweep:
         if not overtaken and monotonic() - self._doubted_backlog_at >= _PATIENCE_BEHIND_A_BACKLOG:
             self._doubted_backlog_at = monotonic()
             return [wake for wake in stalled if wake.age >= _PATIENCE_BEHIND_A_BACKLOG][:_FEW]
-        return overtaken or [wake for wake in stalled if is_empty(wake.queue)][:_FEW]
+        return overtaken
 
     def _probe(self, queue: str, now: float) -> float:
         """Keep one probe in the queue, and return when the last to come out of it went in."""

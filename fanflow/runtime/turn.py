@@ -1,5 +1,6 @@
 """One stay in a worker slot, which may take in the work that follows its own."""
 
+import logging
 from contextlib import ExitStack
 from time import monotonic
 from typing import Self
@@ -9,6 +10,8 @@ from fanflow.runtime.solitude import room
 
 TIME_SLICE = 0.25
 _LONGEST_TURN = 60.0
+
+logger = logging.getLogger("fanflow")
 
 
 class Turn:
@@ -24,7 +27,7 @@ class Turn:
 
     def __exit__(self, *exception: object) -> None:
         self._room.leave(self)
-        self._slice.close()
+        self._end_slice()
 
     @property
     def must_end(self) -> bool:
@@ -42,9 +45,16 @@ class Turn:
             now = monotonic()
             if self._slice_began == self._began or now - self._slice_began >= TIME_SLICE:
                 self._slice_began = now
-                self._slice.close()
+                self._end_slice()
                 for hook in hooks:
                     self._slice.enter_context(hook())
+
+    def _end_slice(self) -> None:
+        try:
+            self._slice.close()
+        except Exception:
+            # A lane that raised would keep its chord from calling back.
+            logger.exception("A hook raised at the end of a time slice")
 
     def be_alone(self, patience: float) -> bool:
         return self._room.take(self, patience)

@@ -2,6 +2,7 @@
 
 import pytest
 from celery import Celery
+from celery.app.task import Context
 
 from fanflow.runtime.board import Board, connector
 from fanflow.runtime.chords import Chords
@@ -44,6 +45,14 @@ def test_every_key_is_under_the_namespace_and_expires(chords, board):
         keys = board.client.keys(f"*{member.group_id}*")
         assert keys and all(key.decode().startswith(board.chord_prefix) for key in keys)
         assert all(board.client.ttl(key) > 0 for key in keys)
+
+
+def test_a_member_that_raised_ends_the_chord_with_no_callback(chords, caplog):
+    (member,) = chords.open(1)
+    callback = {"task": "callback", "args": [], "options": {}}
+    request = Context(id=member.task_id, group=member.group_id, group_index=0, chord=callback)
+    chords.backend.mark_as_failure(member.task_id, ValueError("boom"), request=request, store_result=False)
+    assert "boom" in caplog.text
 
 
 def test_a_chord_that_has_lost_its_keys_stays_silent(chords, board):

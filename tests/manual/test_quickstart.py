@@ -15,7 +15,8 @@ def blocks(page, language):
 
 def as_command(line):
     program, *arguments = shlex.split(line)
-    return [sys.executable, *([] if program == "python" else ["-m", program]), *arguments]
+    # The installed scripts, which unlike `python -m` do not put the working directory on the path.
+    return [str(Path(sys.executable).with_name(program)), *arguments]
 
 
 def run(line, directory):
