@@ -23,6 +23,7 @@ from fanflow.errors import (
     TooManyItems,
     UnknownNode,
     UnknownStep,
+    Withheld,
 )
 from fanflow.graph.directives import Continue, Stop
 from fanflow.graph.durations import Duration
@@ -32,15 +33,16 @@ from fanflow.graph.outcome import ItemError, Outcome
 from fanflow.graph.step import Step, step
 from fanflow.graph.waits import sleep, wait_for
 from fanflow.graph.workflow import Workflow, workflow
-from fanflow.reports import Event, FailureGroup, Progress, RunStatus, StepStatus
+from fanflow.reports import Backlog, Event, FailureGroup, Progress, RunStatus, StepStatus
 from fanflow.states import ErrorKind, EventType, RunState, StepState
 from fanflow.step_context import StepContext, context
 
 if TYPE_CHECKING:
-    from fanflow.client import Fanflow
-    from fanflow.run import Run
+    from fanflow.client.flow import Fanflow
+    from fanflow.client.run import Run
 
 __all__ = [
+    "Backlog",
     "BuildError",
     "Cancelled",
     "ConfigurationError",
@@ -80,6 +82,7 @@ __all__ = [
     "TooManyItems",
     "UnknownNode",
     "UnknownStep",
+    "Withheld",
     "Workflow",
     "context",
     "gather",
@@ -90,7 +93,7 @@ __all__ = [
 ]
 
 # These bring in SQLAlchemy, Celery and Redis, which a module of steps does not need.
-_HEAVY = {"Fanflow": "fanflow.client", "Run": "fanflow.run"}
+_HEAVY = {"Fanflow": "fanflow.client.flow", "Run": "fanflow.client.run"}
 
 if not TYPE_CHECKING:
 

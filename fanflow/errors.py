@@ -59,6 +59,10 @@ class SchemaOutdated(FanflowError):
     """The database lacks a migration that this release needs."""
 
 
+class Withheld(FanflowError):
+    """A value is not shown, because it is too long or its secrets cannot be told from the rest."""
+
+
 class Cancelled(FanflowError):
     """Raised inside a handler whose result is no longer wanted."""
 

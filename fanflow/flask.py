@@ -1,4 +1,4 @@
-"""A Flask extension: the app's database and Celery, an application context for each call, and the commands."""
+"""A Flask extension: the app's database and Celery, a context for each call, and the commands."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,11 +11,11 @@ from flask import Flask, current_app, has_app_context, request_started
 from sqlalchemy import URL
 
 from fanflow.cli import group_for
-from fanflow.client import Fanflow
-from fanflow.embedded import EmbeddedOnDemand, sqlite_url
+from fanflow.client.embedded import EmbeddedOnDemand, sqlite_url
+from fanflow.client.flow import Fanflow
+from fanflow.client.hosting import HostConfig, copy_hooks, keywords_for_tests
+from fanflow.client.sqlalchemy_transaction import SqlAlchemyTransaction
 from fanflow.errors import ConfigurationError
-from fanflow.hosting import HostConfig, copy_hooks, keywords_for_tests
-from fanflow.sqlalchemy_transaction import SqlAlchemyTransaction
 from fanflow.store.database import parse_url
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ def _default_database(app: Flask, embedded: bool) -> URL:
     uri = app.config.get("SQLALCHEMY_DATABASE_URI")
     if not (uri or embedded):
         raise ConfigurationError(
-            'fanflow needs a database. Set SQLALCHEMY_DATABASE_URI or FANFLOW["database_url"] before init_app.'
+            'fanflow needs a database. Set SQLALCHEMY_DATABASE_URI or FANFLOW["database_url"] first.'
         )
     url = parse_url(uri or "sqlite://")
     if url.get_backend_name() != "sqlite":

@@ -12,7 +12,7 @@ from fanflow.errors import Cancelled, InvalidState
 from fanflow.graph.durations import Duration, to_seconds
 
 if TYPE_CHECKING:
-    from fanflow.run import Run
+    from fanflow.client.run import Run
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.support.process import REPOSITORY, Process, clean_environment
 
 REDIS_VARIABLE = "BENCHMARK_REDIS_URL"
+DATABASE_VARIABLE = "BENCHMARK_DATABASE_URL"
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from fanflow.cli.printing import note, print_json, printable, stdout_to_stderr
 from fanflow.cli.starting import Submission
 from fanflow.cli.target import Target
 from fanflow.graph.builder import NO_INPUT, build
+from fanflow.graph.mermaid import Chart, chart_of_plan
 from fanflow.graph.registry import Registry
-from fanflow.mermaid import Chart, chart_of_plan
 
 
 @click.command()

@@ -17,7 +17,7 @@ from fanflow.cli.target import Target
 @json_option
 def doctor(timeout: timedelta, as_json: bool) -> None:
     """Check the database, Redis, the broker, the workers and Celery's settings."""
-    from fanflow.doctor import examine  # Other commands need not wait for its dependencies.
+    from fanflow.client.doctor import examine  # Other commands need not wait for its dependencies.
 
     with stdout_to_stderr():
         findings = examine(Target.current().client(), timeout.total_seconds())
@@ -30,7 +30,7 @@ def doctor(timeout: timedelta, as_json: bool) -> None:
 
 
 def check_live(as_json: bool) -> None:
-    from fanflow.live_check import find_obstacles
+    from fanflow.client.live_check import find_obstacles
 
     with stdout_to_stderr():
         checked, obstacles = find_obstacles(Target.current().app())

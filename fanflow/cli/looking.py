@@ -10,8 +10,7 @@ from fanflow.cli.parameters import json_option, quiet_option, run_argument, text
 from fanflow.cli.printing import local_time, time_taken
 from fanflow.cli.progress import follow, item_count, raise_if_unsuccessful
 from fanflow.cli.target import Target, find_run
-from fanflow.errors import RunNotCompleted
-from fanflow.masking import Withheld
+from fanflow.errors import RunNotCompleted, Withheld
 from fanflow.reports import RunStatus, StepStatus
 from fanflow.states import RunState, StepState
 

@@ -21,8 +21,8 @@ from fanflow.cli.importing import import_object
 from fanflow.cli.printing import LogPrinter, note, print_json, print_json_text, stdout_to_stderr
 from fanflow.cli.progress import follow, raise_if_unsuccessful
 from fanflow.cli.target import Target
-from fanflow.errors import FanflowError
-from fanflow.masking import MASK, Withheld
+from fanflow.errors import FanflowError, Withheld
+from fanflow.reports import MASK
 
 if TYPE_CHECKING:
     from fanflow import Fanflow, Run, Workflow

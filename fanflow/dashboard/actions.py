@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from fanflow.client.run import Run
 from fanflow.dashboard.fields import whole_number
 from fanflow.errors import InvalidValue
-from fanflow.run import Run
 
 Form = Mapping[str, str]
 

@@ -9,7 +9,7 @@ from flask import Blueprint, abort, request, url_for
 from flask.blueprints import BlueprintSetupState
 from werkzeug import Response
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.dashboard import routes, wsgi
 
 Authorize = Callable[[Literal["view", "act"]], bool | Response]

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from fanflow.client.run import Run
 from fanflow.dashboard import nodes
 from fanflow.dashboard.exchange import Answer, Visit, redirect
 from fanflow.dashboard.fields import whole_number
 from fanflow.dashboard.rendering import page
 from fanflow.documents.message import Message
-from fanflow.errors import InvalidState, InvalidValue, RunNotCompleted
-from fanflow.masking import Withheld
+from fanflow.errors import InvalidState, InvalidValue, RunNotCompleted, Withheld
 from fanflow.reports import StepStatus
-from fanflow.run import Run
 
 _PAGE = 25
 _AUDIT_PAGE = 100

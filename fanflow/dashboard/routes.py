@@ -6,7 +6,7 @@ from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import Map, Rule
 
 from fanflow import errors
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.dashboard import actions, items, run_list, run_page
 from fanflow.dashboard.exchange import Answer, Visit, redirect
 from fanflow.dashboard.rendering import ASSETS, asset, problem_page

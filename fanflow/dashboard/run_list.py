@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.dashboard.exchange import Answer, Visit, redirect
 from fanflow.dashboard.fields import moment
 from fanflow.dashboard.rendering import page

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from fanflow.client.run import Run
 from fanflow.dashboard import drawing, nodes
 from fanflow.dashboard.actions import NOTICES
 from fanflow.dashboard.exchange import Answer, Visit
@@ -11,7 +12,6 @@ from fanflow.dashboard.fields import whole_number
 from fanflow.dashboard.rendering import page
 from fanflow.documents.runner import FIRST_NODE
 from fanflow.reports import Progress, RunStatus, StepStatus
-from fanflow.run import Run
 
 AnyRun = Run[Any]
 

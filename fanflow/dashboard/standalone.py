@@ -7,7 +7,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from werkzeug import Request, Response
 from werkzeug.exceptions import HTTPException
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.dashboard import routes, wsgi
 from fanflow.dashboard.exchange import Answer, Visit, redirect
 from fanflow.dashboard.rendering import ASSETS, page

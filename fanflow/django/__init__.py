@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.django.project import FlowProxy
 
 flow = cast(Fanflow, FlowProxy())

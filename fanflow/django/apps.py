@@ -11,9 +11,9 @@ from django.db.models.signals import pre_migrate
 from django.utils.autoreload import autoreload_started
 from django.utils.module_loading import module_has_submodule
 
+from fanflow.client.embedded import EmbeddedOnDemand
 from fanflow.django.checks import check_deployment, check_setup
 from fanflow.django.project import project
-from fanflow.embedded import EmbeddedOnDemand
 from fanflow.errors import FanflowError
 
 

@@ -2,8 +2,8 @@
 
 from django.core.checks import CheckMessage, Error, Warning
 
+from fanflow.client.embedded import EmbeddedOnDemand
 from fanflow.django.project import project
-from fanflow.embedded import EmbeddedOnDemand
 from fanflow.errors import FanflowError
 from fanflow.runtime import wiring
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from fanflow.client import Fanflow
+from fanflow.client.embedded import EmbeddedOnDemand
+from fanflow.client.flow import Fanflow
+from fanflow.client.outer_transaction import OuterTransaction
+from fanflow.client.sqlalchemy_transaction import same_database
 from fanflow.django import databases
 from fanflow.django.transactions import DjangoTransaction, connection_in_transaction
-from fanflow.embedded import EmbeddedOnDemand
-from fanflow.outer_transaction import OuterTransaction
-from fanflow.sqlalchemy_transaction import same_database
 
 
 class DjangoFlow(Fanflow):

@@ -8,7 +8,7 @@ from typing import Any
 from django.db import connections
 from sqlalchemy import URL
 
-from fanflow.embedded import sqlite_url
+from fanflow.client.embedded import sqlite_url
 from fanflow.errors import ConfigurationError
 
 # These options are for Django or its driver object. The others are libpq's.

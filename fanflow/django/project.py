@@ -8,11 +8,11 @@ from celery import Celery, current_app
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
+from fanflow.client.hosting import HostConfig
 from fanflow.django import databases, tidying
 from fanflow.django.client import DjangoFlow, EmbeddedDjangoFlow
 from fanflow.errors import ConfigurationError
-from fanflow.hosting import HostConfig
 from fanflow.runtime.hooks import Hooks
 
 _UNSET: dict[str, Any] = {}

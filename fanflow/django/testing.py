@@ -9,11 +9,11 @@ from unittest.mock import patch
 from django.db import connections
 from django.db.transaction import Atomic
 
+from fanflow.client.hosting import copy_hooks, keywords_for_tests
 from fanflow.django import tidying
 from fanflow.django.client import DjangoFlow
 from fanflow.django.project import project
 from fanflow.django.transactions import DjangoTransaction, connection_in_transaction
-from fanflow.hosting import copy_hooks, keywords_for_tests
 from fanflow.testing import Environment
 
 # They would close the connection that holds the test's transaction.

@@ -17,7 +17,7 @@ logger = logging.getLogger("fanflow")
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         # Looked up once, since asking Django for them would cost more than a quick item does.
-        self.connections: list[Any] = connections.all()
+        self.connections: list[Any] = list(connections.all())
 
 
 _this_thread: _ThisThread | None = None
@@ -94,9 +94,12 @@ def _is_in_transaction(connection: Any) -> bool:
         return True
     # Django does not know of a BEGIN that was sent as SQL.
     driver = connection.connection
-    if connection.vendor == "postgresql":
-        return bool(driver.info.transaction_status)
-    return bool(getattr(driver, "in_transaction", False) or getattr(driver, "server_status", 0) & 1)
+    try:
+        if connection.vendor == "postgresql":
+            return bool(driver.info.transaction_status)
+        return bool(getattr(driver, "in_transaction", False) or getattr(driver, "server_status", 0) & 1)
+    except connection.Database.Error:
+        return True  # It is too broken to ask, and is abandoned just the same.
 
 
 def _abandon(connection: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from fanflow.documents.shape import Document, Group, Loop, Task
-from fanflow.mermaid import BOX, DECISION, FAN_OUT, ROUNDED, Chart
+from fanflow.graph.mermaid import BOX, DECISION, FAN_OUT, ROUNDED, Chart
 
 Ends: TypeAlias = list[tuple[str, str]]
 """Nodes whose edges, with these labels, lead to whatever is drawn next."""

@@ -26,7 +26,7 @@ from fanflow.graph.step import Step
 from fanflow.graph.workflow import Workflow
 
 if TYPE_CHECKING:
-    from fanflow.run import Run
+    from fanflow.client.run import Run
 
 logger = logging.getLogger("fanflow.documents")
 

@@ -15,8 +15,8 @@ from fanflow.graph.signature import Signature, name_of
 from fanflow.graph.workflow_calls import WorkflowCalls
 
 if TYPE_CHECKING:
+    from fanflow.client.run import Run
     from fanflow.graph.registry import Registry
-    from fanflow.run import Run
 
 P = ParamSpec("P")
 Returned = TypeVar("Returned", bound=Future[Any] | None)

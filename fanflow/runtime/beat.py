@@ -68,7 +68,7 @@ def register(app: Celery, flow: Flow) -> None:
     def tick(task: Task, name: str, text: str | None, timing: Timing, sent_at: float | None = None) -> None:
         sent_at = sent_at or time.time()
         schedule = hashlib.sha256(json.dumps([text, timing], sort_keys=True).encode()).hexdigest()[:16]
-        key = f"beat:{schedule}:until:{next_tick(app, timing, sent_at).isoformat()}"
+        key = f"beat:{schedule}:until:{tick_name(app, timing, sent_at)}"
         try:
             if (workflow := flow.registry.find_workflow(name)) is None:
                 raise UnknownStep(
@@ -87,14 +87,15 @@ def register(app: Celery, flow: Flow) -> None:
     )
 
 
-def next_tick(app: Celery, timing: Timing, moment: float) -> datetime:
-    """It names the present tick too: every moment from one tick up to the next gives the same answer."""
+def tick_name(app: Celery, timing: Timing, moment: float) -> str:
+    """The time of the next tick, which is the same for every moment since the last."""
     if not isinstance(timing, dict):
-        return datetime.fromtimestamp(_next_multiple(timing, moment), UTC)
+        return datetime.fromtimestamp(_next_multiple(timing, moment), UTC).isoformat()
     now = datetime.fromtimestamp(moment // 60 * 60, app.timezone)
-    crontab = schedules.crontab(**timing, nowfun=lambda: now, app=app)
-    remaining: timedelta = crontab.remaining_estimate(now)
-    return now.astimezone(UTC) + remaining
+    remaining: timedelta = schedules.crontab(**timing, nowfun=lambda: now, app=app).remaining_estimate(now)
+    # In the hour that a clock change repeats, Celery's answers for a frequent schedule repeat too.
+    repeated = now.fold and remaining <= timedelta(hours=1)
+    return (now.astimezone(UTC) + remaining).isoformat() + (":again" if repeated else "")
 
 
 def _task_name(flow: Flow) -> str:

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Sequence
-
-from celery import Celery
+from typing import TYPE_CHECKING
 
 from fanflow.errors import ConfigurationError
 from fanflow.runtime.board import Connect, connector
 from fanflow.store.effects import Wake
 
+if TYPE_CHECKING:
+    from celery import Celery
 
-def find_redis(app: Celery | None, redis_url: str | None) -> Connect | None:
+
+def find_redis(app: "Celery | None", redis_url: str | None) -> Connect | None:
     if redis_url is not None:
         return connector(redis_url)
     if app is None:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
-    from fanflow.client import Fanflow
+    from fanflow.client.flow import Fanflow
 
 __all__ = ["instrument"]
 

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.errors import RunNotFound
 from fanflow.reports import Event
 from fanflow.runtime.per_process import PerProcess

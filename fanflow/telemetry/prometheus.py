@@ -7,7 +7,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.telemetry import catalogue, totals
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

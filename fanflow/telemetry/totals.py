@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from contextlib import suppress
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.errors import FanflowError
 from fanflow.telemetry.catalogue import SECONDS, Metric
 

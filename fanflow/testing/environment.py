@@ -9,7 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar, Unpack, overload
 
-from fanflow.client import Fanflow, SubmitOptions
+from fanflow.client.flow import Fanflow, SubmitOptions
+from fanflow.client.run import Run
 from fanflow.errors import FanflowError
 from fanflow.graph.builder import NO_INPUT
 from fanflow.graph.durations import Duration, to_seconds
@@ -17,7 +18,6 @@ from fanflow.graph.future import Future
 from fanflow.graph.registry import Registry
 from fanflow.graph.step import Step
 from fanflow.graph.workflow import Workflow
-from fanflow.run import Run
 from fanflow.runtime import inline, wiring
 from fanflow.runtime.board import Board, Connect
 from fanflow.runtime.engine import Courier

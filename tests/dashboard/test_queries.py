@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from fanflow.masking import Withheld
+from fanflow.errors import Withheld
 from fanflow.reports import Progress
 from fanflow.store.queries import sizes
 from fanflow.testing import Environment

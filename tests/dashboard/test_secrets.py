@@ -4,7 +4,8 @@ import pytest
 
 from fanflow import Fanflow
 from fanflow.cli import group_for
-from fanflow.masking import MASK, Withheld
+from fanflow.errors import Withheld
+from fanflow.reports import MASK
 from fanflow.testing import Environment
 from tests.dashboard import jobs
 from tests.dashboard.visiting import words

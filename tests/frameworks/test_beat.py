@@ -1,6 +1,5 @@
 import sys
 from datetime import datetime, timedelta
-from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -35,7 +34,7 @@ def test_two_beats_behind_a_backed_up_queue_start_one_run_for_each_tick(make_clu
             print(each.log())
     with cluster.app.connection_for_read() as connection:
         queue = connection.SimpleQueue(cluster.app.amqp.queues[cluster.default_queue])
-        messages = [queue.get(timeout=WAIT) for _ in range(queue.qsize())]
+        messages = [queue.get(timeout=WAIT) for _ in range(queue.queue.queue_declare().message_count)]
         ticks = {message.payload[1]["sent_at"] // 0.5 for message in messages}
         for message in messages:
             message.requeue()
@@ -77,7 +76,7 @@ def test_a_late_beat_does_not_repeat_a_crontabs_tick(flow):
 def test_ticks_stay_apart_when_the_clocks_change(flow, start):
     timing = flow.beat_entry(report, crontab(minute="0,30"), input=[])["args"][2]
     moments = [datetime.fromisoformat(start).timestamp() + 1800 * n for n in range(8)]
-    assert all(a < b for a, b in pairwise(beat.next_tick(flow.app, timing, moment) for moment in moments))
+    assert len({beat.tick_name(flow.app, timing, moment) for moment in moments}) == len(moments)
 
 
 def test_an_interval_is_due_at_its_next_whole_multiple(flow):

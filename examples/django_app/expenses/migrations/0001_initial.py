@@ -1,3 +1,5 @@
+# ruff: noqa: RUF012
+
 from django.db import migrations, models
 
 

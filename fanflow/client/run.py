@@ -8,14 +8,15 @@ from math import inf
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-from fanflow import signalling
-from fanflow.arguments import checked_indexes, count_or_none, most, one_of
+from fanflow.client import signalling
+from fanflow.client.arguments import checked_indexes, count_or_none, most, one_of
+from fanflow.client.masking import MaskedValues
+from fanflow.client.outer_transaction import OuterTransaction
+from fanflow.client.stored_types import StoredTypes
 from fanflow.errors import DatabaseUnavailable, InvalidState, InvalidValue, RunNotCompleted
 from fanflow.graph.annotations import list_of
 from fanflow.graph.codec import codec_for
 from fanflow.graph.durations import Duration, to_seconds
-from fanflow.masking import MaskedValues
-from fanflow.outer_transaction import OuterTransaction
 from fanflow.reports import FailureGroup, Progress, RunStatus, StepStatus
 from fanflow.states import RunState, StepState
 from fanflow.store import naming
@@ -24,10 +25,9 @@ from fanflow.store.queries import item_map, runs, steps, streams, values
 from fanflow.store.ranges import NOTHING
 from fanflow.store.rows import Phase
 from fanflow.store.transitions import controls, retrying
-from fanflow.stored_types import StoredTypes
 
 if TYPE_CHECKING:
-    from fanflow.client import Fanflow
+    from fanflow.client.flow import Fanflow
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)

@@ -86,7 +86,7 @@ def _connection_of(source: object) -> Connection:
 def _begin_in_driver(dialect: Dialect, driver: Any) -> None:
     if dialect.paramstyle not in ("format", "pyformat", "qmark"):
         raise ConfigurationError(
-            f"fanflow cannot write through the {dialect.driver} driver. Use psycopg, or submit after the commit."
+            f"fanflow cannot write through {dialect.driver}. Use psycopg, or submit after the commit."
         )
     if dialect.name == "sqlite":
         if driver.in_transaction:

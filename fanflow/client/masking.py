@@ -8,23 +8,18 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_json
 
-from fanflow.errors import FanflowError, InvalidValue, RunNotCompleted
+from fanflow.client.stored_types import StoredTypes
+from fanflow.errors import InvalidValue, RunNotCompleted, Withheld
 from fanflow.graph.annotations import list_of
 from fanflow.graph.codec import codec_for
 from fanflow.graph.references import nodes_in
 from fanflow.graph.registry import Registry
+from fanflow.reports import MASK
 from fanflow.store import naming
 from fanflow.store.queries import secrecy, sizes, values
-from fanflow.stored_types import StoredTypes
 
 if TYPE_CHECKING:
-    from fanflow.run import Run
-
-MASK = "**********"
-
-
-class Withheld(FanflowError):
-    """A value is not shown, because it is too long or its secrets cannot be told from the rest."""
+    from fanflow.client.run import Run
 
 
 class MaskedValues:

@@ -14,9 +14,9 @@ from typing import Any
 
 from sqlalchemy import URL
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
+from fanflow.client.run import Run
 from fanflow.errors import ConfigurationError, FanflowError
-from fanflow.run import Run
 from fanflow.runtime import wiring
 from fanflow.runtime.board import Board, Connect
 from fanflow.runtime.celery_courier import CeleryCourier

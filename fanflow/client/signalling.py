@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from fanflow.arguments import checked_label
+from fanflow.client.arguments import checked_label
+from fanflow.client.outer_transaction import OuterTransaction, commit_with
 from fanflow.errors import InvalidValue, PayloadTooLarge
 from fanflow.graph.codec import codec_for
-from fanflow.outer_transaction import OuterTransaction, commit_with
 from fanflow.runtime.engine import Engine
 from fanflow.store.queries.waits import schemas_awaited
 from fanflow.store.transitions import waits

@@ -9,7 +9,7 @@ from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
-from fanflow.arguments import (
+from fanflow.client.arguments import (
     checked_inputs,
     checked_key,
     checked_label,
@@ -19,6 +19,8 @@ from fanflow.arguments import (
     most,
     one_of,
 )
+from fanflow.client.outer_transaction import OuterTransaction, commit_with
+from fanflow.client.run import UNKNOWN_TYPE, Run
 from fanflow.errors import ConfigurationError, PayloadTooLarge, RunNotFound
 from fanflow.graph.builder import NO_INPUT, build, build_job
 from fanflow.graph.durations import Duration, to_seconds
@@ -27,12 +29,9 @@ from fanflow.graph.plan import Plan
 from fanflow.graph.registry import Registry
 from fanflow.graph.step import Step
 from fanflow.graph.workflow import Workflow
-from fanflow.outer_transaction import OuterTransaction, commit_with
 from fanflow.reports import Backlog, Event, RunStatus
-from fanflow.run import UNKNOWN_TYPE, Run
-from fanflow.runtime import beat, bootstep, wiring
+from fanflow.runtime import wiring
 from fanflow.runtime.board import Board, Connect
-from fanflow.runtime.celery_courier import CeleryCourier
 from fanflow.runtime.engine import Courier, Engine
 from fanflow.runtime.hooks import Hooks
 from fanflow.settings import Keywords, read_settings
@@ -77,6 +76,9 @@ class Fanflow:
             options=settings.engine_options,
         )
         if app is not None:
+            # Celery is imported only where there is an app, which a client that only looks can do without.
+            from fanflow.runtime import beat, bootstep
+
             bootstep.attach(app, settings.namespace, lambda: self.engine)
             beat.register(app, self)
 
@@ -85,7 +87,7 @@ class Fanflow:
         path: str | PathLike[str] | None = None, *, concurrency: int = 4, **keywords: Unpack[Keywords]
     ) -> "Fanflow":
         """A worker in this process, with no servers. Runs are kept in the SQLite file at `path`, if given."""
-        from fanflow.embedded import Embedded
+        from fanflow.client.embedded import Embedded
 
         return Embedded(path, concurrency, keywords)
 
@@ -194,6 +196,8 @@ class Fanflow:
 
     def beat_entry(self, workflow: Workflow[Any], schedule: Any, input: Any = NO_INPUT) -> dict[str, Any]:
         """An entry for Celery's `beat_schedule`. Each tick starts one run, however many beats send it."""
+        from fanflow.runtime import beat
+
         return beat.entry(self, workflow, schedule, input)
 
     def run(self, id: str) -> Run[Any]:
@@ -269,7 +273,7 @@ class Fanflow:
             raise ConfigurationError("using= names a Django database, and needs fanflow.django's flow.")
         if connection is None:
             return None
-        from fanflow.sqlalchemy_transaction import SqlAlchemyTransaction
+        from fanflow.client.sqlalchemy_transaction import SqlAlchemyTransaction
 
         return SqlAlchemyTransaction(connection, self.database)
 
@@ -280,11 +284,11 @@ class Fanflow:
         return wiring.find_redis(self.app, self.settings.redis_url)
 
     def _make_courier(self, board: Board) -> Courier:
-        return (
-            wiring.NoCourier()
-            if self.app is None
-            else CeleryCourier(self.app, board, self.settings.namespace)
-        )
+        if self.app is None:
+            return wiring.NoCourier()
+        from fanflow.runtime.celery_courier import CeleryCourier
+
+        return CeleryCourier(self.app, board, self.settings.namespace)
 
     def _handle(
         self, run_id: str, result_type: Any = UNKNOWN_TYPE, listed: RunStatus | None = None

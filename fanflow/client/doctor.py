@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from redis import RedisError
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.errors import FanflowError
 from fanflow.runtime import celery_health
 from fanflow.runtime.celery_health import Level, Verdict

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_args, get_origin
 
-from fanflow.client import Fanflow
+from fanflow.client.flow import Fanflow
 from fanflow.errors import InvalidValue, RunNotFound
 from fanflow.graph.codec import Codec, codec_for
 from fanflow.graph.plan import GRAPH_FORMAT

@@ -1,0 +1,1 @@
+"""The smallest Django and Flask applications that run the benchmark's workflow."""

@@ -1,0 +1,1 @@
+"""What an application holds: `Fanflow` in `flow`, and `Run` in `run`."""
