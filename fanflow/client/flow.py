@@ -331,7 +331,9 @@ class Fanflow:
                 if key
                 else ids
             )
-        commit_with(outer, self.engine, lambda tx: submitting.submit(tx, submissions), note_ids)
+        commit_with(
+            outer, self.engine, lambda tx: submitting.submit(tx, self.database.clock, submissions), note_ids
+        )
         return runs
 
     def _check_size(self, plan: Plan) -> Plan:

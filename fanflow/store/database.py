@@ -11,6 +11,7 @@ from sqlalchemy import URL, Connection, Engine, exc, make_url
 
 from fanflow.errors import ConfigurationError, DatabaseUnavailable
 from fanflow.store import schema
+from fanflow.store.clock import RecentClock
 from fanflow.store.dialects import dialect_for
 from fanflow.store.effects import Effects
 from fanflow.store.transaction import Transaction
@@ -65,6 +66,7 @@ class Database:
         idle_limit = max(lease, _SHORTEST_IDLE_LIMIT)
         self._begin_patiently = self.dialect.begin_writing(idle_limit, None)
         self._begin_briefly = self.dialect.begin_writing(idle_limit, _BRIEF_LOCK_WAIT)
+        self.clock = RecentClock()
         self._schema_checked = False
 
     def __str__(self) -> str:
@@ -97,6 +99,7 @@ class Database:
 
     def shift_clock(self, seconds: float) -> None:
         self._ambient["clock_shift"] += seconds
+        self.clock.forget()
 
     def migrate(self) -> None:
         with self._connection() as connection:

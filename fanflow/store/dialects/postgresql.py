@@ -17,10 +17,11 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from fanflow.errors import ConfigurationError
 from fanflow.store.dialects.base import Dialect, as_json
 from fanflow.store.report import Completions
-from fanflow.store.session import Command, Session
+from fanflow.store.session import Command, CursorSession, Session
 from fanflow.store.sql import Among, DatabaseClock
 
 _COMPILER = PGDialect(paramstyle="format")  # type: ignore[no-untyped-call]
+_MOST_JOINED = 8
 _MIGRATION_LOCK = int.from_bytes(b"fanflow")
 _ADD_ITEMS = """INSERT INTO fanflow_items (node_id, position, input)
 SELECT %s::bigint, %s::integer + number - 1, input
@@ -80,6 +81,22 @@ def _array(numbers: Sequence[int]) -> str:
     return f"{{{as_json(numbers)[1:-1]}}}"
 
 
+class _Borrowed(CursorSession):
+    """An application's cursor has no pipeline, so a new run's inserts are joined into one statement."""
+
+    def send(self, commands: Sequence[Command]) -> None:
+        if not 1 < len(commands) <= _MOST_JOINED or not all(
+            each.sql.startswith("INSERT") for each in commands
+        ):
+            super().send(commands)
+            return
+        *earlier, last = commands
+        parts = ", ".join(f"insert{number} AS ({each.sql})" for number, each in enumerate(earlier))
+        values = [value for each in commands for value in each.parameter_rows[0]]
+        super().send([joined := Command(f"WITH {parts} {last.sql}", [values])])
+        last.changed = joined.changed
+
+
 class PostgreSQL(Dialect):
     compiler = _COMPILER
     largest_value = 120_000_000
@@ -108,6 +125,9 @@ class PostgreSQL(Dialect):
             connection.info["pipeline"] = Pipeline(connection.dbapi_connection)
         session: Session = connection.info["pipeline"]
         return session
+
+    def borrow(self, cursor: Any) -> Session:
+        return _Borrowed(cursor)
 
     def begin_writing(self, idle_limit: float, lock_limit: float | None) -> Sequence[str]:
         # The idle limit frees the locks of a process that was frozen in mid-transaction.

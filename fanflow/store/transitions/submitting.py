@@ -16,11 +16,12 @@ from fanflow.graph.references import nodes_in
 from fanflow.states import EventType, RunState
 from fanflow.store import tables
 from fanflow.store.change import Change
+from fanflow.store.clock import RecentClock
 from fanflow.store.dialects.base import Dialect, as_json, parameters_for
 from fanflow.store.mapping import RUN
 from fanflow.store.queries.runs import key_hash
 from fanflow.store.rows import Node, RunRow, Spec, node_id_of, storable
-from fanflow.store.sql import NOW, Statement
+from fanflow.store.sql import Statement
 from fanflow.store.tables import nodes, runs
 from fanflow.store.transaction import Transaction
 from fanflow.store.transitions import lifecycle
@@ -32,7 +33,6 @@ _SET_RESULT = Statement(
     update(runs).where(runs.c.id == bindparam("run")).values(result=bindparam("reference"))
 )
 _SET_SPEC = Statement(update(nodes).where(nodes.c.id == bindparam("node")).values(spec=bindparam("text")))
-_CLOCK = Statement(select(NOW))
 # Without the lock, a caller's transaction on MySQL may not see the row that has just refused its own.
 _HOLDER_OF_KEY = Statement(
     select(runs.c.id)
@@ -61,9 +61,9 @@ def new_run_id() -> str:
     return str(UUID(int=clock << 64 | 1 << 63 | int.from_bytes(os.urandom(8)) >> 2))
 
 
-def submit(tx: Transaction, submissions: Sequence[Submission]) -> list[str]:
+def submit(tx: Transaction, clock: RecentClock, submissions: Sequence[Submission]) -> list[str]:
     """Return each run's id: its own, or that of the run which already has its key."""
-    ((now,),) = tx.read(_CLOCK)
+    now = clock.now(tx)
     return [create(tx, now, submission) for submission in submissions]
 
 
