@@ -173,3 +173,21 @@ def test_the_manual_lists_every_command_and_option():
         assert re.search(rf"^\| `{listed.name}\b", manual, re.MULTILINE)
         for option in listed.params:
             assert not isinstance(option, click.Option) or option.opts[0] in manual
+
+
+def test_a_mistyped_database_file_is_not_created(tmp_path):
+    file = tmp_path / "rnus.db"
+    refused = invoke("--database", str(file), "runs")
+    assert (refused.exit_code, "no file" in refused.stderr, file.exists()) == (6, True, False)
+    assert invoke("--database", str(file), "migrate").exit_code == 0
+    assert invoke("--database", str(file), "runs").exit_code == 0
+
+
+@pytest.mark.parametrize("url", ["sqlite://host/runs.db", "sqlite:///runs.db?timeout=soon"])
+def test_a_malformed_database_url_is_refused(url):
+    refused = invoke("--database", url, "runs")
+    assert (refused.exit_code, "URL is wrong" in refused.stderr) == (2, True)
+
+
+def test_a_file_name_that_is_too_long_is_not_found():
+    assert "There is no file" in invoke("run", f"{'x' * 300}.py:flow").stderr

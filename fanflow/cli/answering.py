@@ -1,28 +1,42 @@
 """The commands by which a person answers a run: a signal for a wait, or another go at failed items."""
 
-import json
-
 import click
+from pydantic_core import from_json
 
 from fanflow.cli.exits import Exit, Failure
 from fanflow.cli.parameters import json_option, read_input, run_argument, text
 from fanflow.cli.printing import print_json
 from fanflow.cli.target import find_run
+from fanflow.errors import UnknownNode
 
 
 @click.command()
 @run_argument
 @click.argument("name", type=text)
 @click.argument("value", default="null", type=text)
+@click.option(
+    "--child",
+    "children",
+    type=text,
+    multiple=True,
+    metavar="NODE",
+    help="Signal the child run of this node or item. Repeat it to go deeper.",
+)
 @json_option
-def signal(run_id: str, name: str, value: str, as_json: bool) -> None:
+def signal(run_id: str, name: str, value: str, children: tuple[str, ...], as_json: bool) -> None:
     """Give a run's wait its value: JSON, @file, or - for standard input."""
     try:
-        parsed = json.loads(read_input(value))
-    except (ValueError, RecursionError) as error:
+        parsed = from_json(read_input(value))
+    except ValueError as error:
         raise Failure(f"The value is not JSON: {error}. Text needs its quotes, as in '\"yes\"'.") from error
     run = find_run(run_id)
-    if not run.signal(name, parsed):
+    for node in children:
+        run = run.child(node)
+    try:
+        won = run.signal(name, parsed)
+    except UnknownNode as error:
+        raise Failure(f"{error} On the command line, that is --child NODE.", Exit.NOT_FOUND) from error
+    if not won:
         raise Failure(
             f"The signal {name!r} came too late: run {run.id} has had one, or no longer waits for it. "
             "Its steps show which.",

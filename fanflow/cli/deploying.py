@@ -20,7 +20,7 @@ def doctor(timeout: timedelta, as_json: bool) -> None:
     from fanflow.client.doctor import examine  # Other commands need not wait for its dependencies.
 
     with stdout_to_stderr():
-        findings = examine(Target.current().client(), timeout.total_seconds())
+        findings = examine(Target.current().client(may_create=True), timeout.total_seconds())
     if as_json:
         print_json(findings)
     else:

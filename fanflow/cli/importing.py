@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -23,7 +24,7 @@ def import_object(reference: str) -> tuple[ModuleType, object]:
 
 def import_module(location: str) -> ModuleType:
     is_file = location.endswith(".py")
-    if is_file and not Path(location).is_file():
+    if is_file and not os.path.isfile(location):  # Path.is_file raises for a name that is too long.
         raise Failure(f"There is no file {location}. Check the path.")
     _make_importable(Path.cwd())
     try:

@@ -119,6 +119,7 @@ def _print_status(run: RunStatus, as_json: bool) -> None:
             ("Run", run.id),
             ("Workflow", run.workflow),
             ("State", run.state),
+            ("Parent", run.parent_run),
             ("Key", run.key),
             ("Tags", ", ".join(run.tags)),
             ("Created", local_time(run.created_at)),

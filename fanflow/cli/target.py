@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import fanflow
-from fanflow.cli.exits import Failure
+from fanflow.cli.exits import Exit, Failure
 from fanflow.cli.importing import import_object
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Target:
             raise Failure(f"`{command}` needs your application. Put --app module:flow before the command.")
         return self.get_app()
 
-    def client(self) -> Fanflow:
+    def client(self, *, may_create: bool = False) -> Fanflow:
         """A flow that can at least inspect and control runs."""
         if self.get_app:
             return self.get_app()
@@ -55,7 +56,21 @@ class Target:
             raise Failure(
                 "Say where the runs are: put --app module:flow or --database URL before the command."
             )
-        return _closed_with_command(fanflow.Fanflow(None, database_url=self._url(), **self._keywords()))
+        try:
+            flow = fanflow.Fanflow(None, database_url=self._url(), **self._keywords())
+        except fanflow.FanflowError:
+            raise
+        except Exception as error:  # Each driver refuses a URL in its own way.
+            raise Failure(f"The database's URL is wrong: {error}") from error
+        url = flow.database.url
+        # Connecting would leave an empty file at a mistyped path.
+        is_file = url.get_backend_name() == "sqlite" and "uri" not in url.query
+        if is_file and not may_create and not os.path.exists(url.database or ""):
+            raise Failure(
+                f"There is no file {url.database}. Check the path, or run `fanflow migrate` to create it.",
+                Exit.DATABASE,
+            )
+        return _closed_with_command(flow)
 
     def embedded_path(self) -> str | None:
         """The file that embedded mode keeps its runs in, if any."""
@@ -95,6 +110,8 @@ def find_run(run_id: str) -> Run[Any]:
 
 
 def import_app(reference: str) -> Fanflow:
+    if "://" in reference:
+        raise Failure("--app takes module:flow, not a URL. Give a database's URL to --database.")
     _, found = import_object(reference if ":" in reference else f"{reference}:flow")
     if not isinstance(found, fanflow.Fanflow):
         raise Failure(f"{reference} is a {type(found).__name__}. Give --app your Fanflow object.")

@@ -13,7 +13,7 @@ from fanflow.cli.target import Target
 @json_option
 def migrate(as_json: bool) -> None:
     """Create fanflow's tables, or bring them up to date."""
-    Target.current().client().migrate()
+    Target.current().client(may_create=True).migrate()
     if as_json:
         print_json({"up_to_date": True})
     else:

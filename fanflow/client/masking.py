@@ -1,9 +1,10 @@
 """A run's values as JSON that is fit to show to a person: pydantic's secrets are masked."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_json
@@ -12,6 +13,7 @@ from fanflow.client.stored_types import StoredTypes
 from fanflow.errors import InvalidValue, RunNotCompleted, Withheld
 from fanflow.graph.annotations import list_of
 from fanflow.graph.codec import codec_for
+from fanflow.graph.outcome import Outcome
 from fanflow.graph.references import nodes_in
 from fanflow.graph.registry import Registry
 from fanflow.reports import MASK
@@ -20,6 +22,10 @@ from fanflow.store.queries import secrecy, sizes, values
 
 if TYPE_CHECKING:
     from fanflow.client.run import Run
+
+_URL_PASSWORD = re.compile(
+    r"""(://[^\s/:?#"]*:)[^\s/?#"]+(?=@)|([?&](?:ssl)?password=)[^\s&#"'\\]+""", re.IGNORECASE
+)
 
 
 class MaskedValues:
@@ -36,7 +42,8 @@ class MaskedValues:
         if node is None:
             name, text = self._read(values.run_input, self._run.id)
             if workflow := self._registry.find_workflow(name):
-                return self._show(text, workflow.input_codec.annotation, longest)
+                annotation, is_child = workflow.input_codec.annotation, self._run.status().parent_run
+                return self._show(text, Any if is_child and _is_loose(annotation) else annotation, longest)
             if [status.step for status in self._run.steps(items=False)] != [name]:
                 return self._show(text, Any, longest)
             node = name  # A job, whose one node has its input.
@@ -44,7 +51,9 @@ class MaskedValues:
             _require_short(self._read(sizes.of_input, self._run.id, node), longest)
         text, found, index = self._read(values.node_input, self._run.id, node)
         one = self._types.of_input(found.spec.kind, found.step, found.version)
-        is_list = found.spec.fan_out and index is None and one is not Any
+        if _is_loose(one):
+            return self._show(text, Any, longest)
+        is_list = found.spec.fan_out and index is None
         return self._show(text, list_of(one) if is_list else one, longest)
 
     def output(self, node: str | None = None, *, longest: int | None = None) -> str:
@@ -78,7 +87,7 @@ class MaskedValues:
             _require_short(len(text), longest)
         if text == "null" or not self._may_hold_secrets:
             return text
-        if annotation is Any:
+        if annotation is Any or annotation is object:
             raise Withheld(
                 "Withheld: this run may hold secrets, and without the value's type they cannot be masked. "
                 "Use --app module:flow, with steps that are annotated."
@@ -94,6 +103,21 @@ class MaskedValues:
     @cached_property
     def _may_hold_secrets(self) -> bool:
         return bool(self._read(secrecy.may_hold_secrets, self._run.id))
+
+
+def _is_loose(annotation: Any) -> bool:
+    """Such as `list` or `dict[str, Any]`: an input like that takes another step's secrets as plain JSON."""
+    parts = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        return _is_loose(parts[0])
+    if parts:
+        return any(map(_is_loose, parts))
+    cls = get_origin(annotation) or annotation
+    return cls in (Any, object, list, tuple, set, frozenset, dict, Iterable, Mapping, Sequence, Outcome)
+
+
+def without_url_passwords(text: str) -> str:
+    return _URL_PASSWORD.sub(rf"\1\2{MASK}", text)
 
 
 def _require_short(size: int, longest: int) -> None:

@@ -85,7 +85,8 @@ def show_run_values(visit: Visit, run: Run[Any]) -> Answer:
 
 def show_audit_trail(visit: Visit, run: Run[Any]) -> Answer:
     try:
-        found = json.loads(run.masked.output())
+        # Another run's result may be of any size, and is not read only to be refused.
+        found = json.loads(run.masked.output()) if nodes.is_of_documents(run.steps(items=False)) else None
     except RunNotCompleted as failure:
         found = failure.partial
     try:

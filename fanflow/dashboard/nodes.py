@@ -1,8 +1,10 @@
 """What the pages work out from a node's status."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
+from fanflow.documents.runner import FIRST_NODE
 from fanflow.reports import FailureGroup, Progress, RunStatus, StepStatus
 from fanflow.states import RunState, StepState
 
@@ -32,6 +34,10 @@ def shown_state(node: StepStatus) -> str:
         return "waiting"
     active = ("running", "retrying", "paused", "available")
     return next((state for state in active if getattr(node.items, state, 0)), node.state.value)
+
+
+def is_of_documents(graph: Iterable[StepStatus]) -> bool:
+    return next((node.node == FIRST_NODE for node in graph), False)
 
 
 def may_rerun(run: RunStatus, node: StepStatus) -> bool:

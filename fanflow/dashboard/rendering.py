@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fanflow.client.masking import without_url_passwords
 from fanflow.dashboard.exchange import Answer, Visit
 
 ASSETS = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -63,6 +64,10 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.filters.update(
-    duration=duration, shorten=_shorten, number="{:,}".format, as_json=partial(json.dumps, ensure_ascii=False)
+    redact=without_url_passwords,
+    duration=duration,
+    shorten=_shorten,
+    number="{:,}".format,
+    as_json=partial(json.dumps, ensure_ascii=False),
 )
 _templates.globals.update(took=_took, asset_version=_asset_version)

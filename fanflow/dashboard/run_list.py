@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from fanflow.client.failed_items import count_failed_items
 from fanflow.client.flow import Fanflow
 from fanflow.dashboard.exchange import Answer, Visit, redirect
 from fanflow.dashboard.fields import moment
@@ -32,6 +33,7 @@ def show(visit: Visit, flow: Fanflow) -> Answer:
         visit,
         "runs.html",
         runs=[run.listed for run in found[:_PAGE]],
+        failed_items=count_failed_items(flow, found[:_PAGE]),
         has_more=len(found) > _PAGE,
         filters=filters,
         workflows=sorted({*flow.workflow_names(), filters["workflow"]} - {""}),

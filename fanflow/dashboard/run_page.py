@@ -10,7 +10,6 @@ from fanflow.dashboard.actions import NOTICES
 from fanflow.dashboard.exchange import Answer, Visit
 from fanflow.dashboard.fields import whole_number
 from fanflow.dashboard.rendering import page
-from fanflow.documents.runner import FIRST_NODE
 from fanflow.reports import Progress, RunStatus, StepStatus
 
 AnyRun = Run[Any]
@@ -33,7 +32,7 @@ def show(visit: Visit, run: AnyRun, problem: str | None = None, status: int = 20
         run=current,
         problem=problem,
         notice=NOTICES.get(visit.query.get("done", "")),
-        is_document=bool(graph) and graph[0].node == FIRST_NODE,
+        is_document=nodes.is_of_documents(graph),
         drawing=drawing.draw(shown) if shown else None,
         box=(drawing.WIDTH, drawing.HEIGHT),
         timeline=_timeline(current, shown, now),

@@ -42,9 +42,16 @@ def url_of(alias: str) -> URL:
             query["options"] = f"{query.get('options', '')} -c role=" + role.replace(" ", r"\ ")
     if host and host.startswith("/"):
         query["host" if vendor == "postgresql" else "unix_socket"], host = host, None
-    port = int(entry["PORT"]) if entry["PORT"] else None
+    port = str(entry["PORT"] or "").strip()
+    if vendor == "postgresql" and host and "," in host:
+        # Servers to try in turn. One port stands for all of them.
+        ports = port if "," in port else ",".join([port] * len(host.split(",")))
+        query |= {"host": host, "port": ports} if port else {"host": host}
+        host, port = None, ""
+    if port and not port.isdecimal():
+        raise ConfigurationError(f'DATABASES[{alias!r}]["PORT"] must be a number, not {port!r}.')
     user, password, name = (entry[key] or None for key in ("USER", "PASSWORD", "NAME"))
-    return URL.create(vendor, user, password, host, port, name, query)
+    return URL.create(vendor, user, password, host, int(port) if port else None, name, query)
 
 
 def keywords_for(alias: str) -> dict[str, Any]:

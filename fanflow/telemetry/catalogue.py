@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 300.0, 1800.0, 7200.0, 86400.0)
 """The upper bounds of the histograms' buckets."""
+MOST_NAMES = 500
+"""Names come from code, but code can make them up as it goes. Further ones share the label `OTHER`."""
+OTHER = "other"
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,11 +14,11 @@ from fanflow.runtime.per_process import PerProcess
 from fanflow.states import EventType
 from fanflow.step_context import StepContext
 from fanflow.telemetry import catalogue
+from fanflow.telemetry.backlog import bounded_backlog
 from fanflow.telemetry.catalogue import Metric
 from fanflow.telemetry.totals import Tally
 from fanflow.telemetry.tracing import outcome_of
 
-MOST_NAMES = 500
 _ENDINGS = (EventType.COMPLETED, EventType.FAILED, EventType.CANCELLED)
 _OF_ITEMS = (EventType.COMPLETED, EventType.RETRYING, EventType.DISCARDED)
 
@@ -71,7 +71,7 @@ class Metrics:
     def _backlog(self, field: str, _: CallbackOptions) -> list[Observation]:
         return [
             Observation(getattr(each, field), {"step": each.step, "queue": each.queue or ""})
-            for each in self._flow.backlog()
+            for each in bounded_backlog(self._flow)
         ]
 
     def _time_run(self, run_id: str) -> None:
@@ -89,7 +89,6 @@ class Metrics:
         self._tally().observe(metric, labels, seconds)
 
     def _bounded(self, name: str) -> str:
-        """Names come from code, but code can make them up as it goes."""
-        if len(self._names) < MOST_NAMES:
+        if len(self._names) < catalogue.MOST_NAMES:
             self._names.add(name)
-        return name if name in self._names else "other"
+        return name if name in self._names else catalogue.OTHER

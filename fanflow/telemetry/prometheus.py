@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from fanflow.client.flow import Fanflow
 from fanflow.telemetry import catalogue, totals
+from fanflow.telemetry.backlog import bounded_backlog
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = (*map(str, catalogue.SECONDS), "+Inf")
@@ -24,7 +25,7 @@ class ClusterCollector(Collector):
         return []  # Or registering it would connect.
 
     def collect(self) -> Iterator[Metric]:
-        counts, backlog = totals.read(self._flow), self._flow.backlog()
+        counts, backlog = totals.read(self._flow), bounded_backlog(self._flow)
 
         def sums(metric: catalogue.Metric) -> list[tuple[tuple[str, ...], float]]:
             wanted = (metric.name, totals.SUM)

@@ -10,19 +10,31 @@ from contextlib import suppress
 
 from fanflow.client.flow import Fanflow
 from fanflow.errors import FanflowError
+from fanflow.telemetry import catalogue
 from fanflow.telemetry.catalogue import SECONDS, Metric
 
 SUM = -1
 Series = tuple[str, tuple[str, ...], int]
 """A metric's name, its labels' values, and `SUM` or the number of a histogram's bucket."""
 
-_KEY = "metrics"
+_KEY, _NAMES_KEY = "metrics", "metrics:names"
 _FLUSH_AFTER = 1.0
 _EXPIRY = 7 * 86_400
+# The totals outlive every process, so a process's own bound on names does not bound them.
 _ADD = f"""
-for n = 1, #ARGV, 2 do redis.call('HINCRBYFLOAT', KEYS[1], ARGV[n], ARGV[n + 1]) end
+for n = 2, #ARGV, 4 do
+  local name, field = ARGV[n], ARGV[n + 1]
+  if name ~= '' and redis.call('SISMEMBER', KEYS[2], name) == 0 then
+    if redis.call('SCARD', KEYS[2]) < tonumber(ARGV[1]) then redis.call('SADD', KEYS[2], name)
+    else field = ARGV[n + 2] end
+  end
+  redis.call('HINCRBYFLOAT', KEYS[1], field, ARGV[n + 3])
+end
 redis.call('EXPIRE', KEYS[1], {_EXPIRY})
+redis.call('EXPIRE', KEYS[2], {_EXPIRY})
 """
+_NAMED = {metric.name for metric in catalogue.HISTOGRAMS}
+"""Their first label is the name of a step or a workflow."""
 _READ = "return redis.call('HGETALL', KEYS[1])"
 
 
@@ -53,15 +65,23 @@ class Tally:
             return
         with self._lock:
             unsent, self._unsent = self._unsent, defaultdict(float)
-        if pairs := [part for series, value in unsent.items() for part in (json.dumps(series), value)]:
+        if parts := [part for series, value in unsent.items() for part in (*_fields(series), value)]:
             with suppress(FanflowError):
-                self._flow.engine.board.run(_ADD, [_KEY], *pairs)
+                self._flow.engine.board.run(_ADD, [_KEY, _NAMES_KEY], catalogue.MOST_NAMES, *parts)
 
     def _flush_soon(self) -> None:
         if not self._unsent:
             timer = threading.Timer(_FLUSH_AFTER, self.flush)
             timer.daemon = True
             timer.start()
+
+
+def _fields(series: Series) -> tuple[str, str, str]:
+    """The name among its labels if it has one, its field, and the field for when names have run out."""
+    metric, labels, part = series
+    if metric not in _NAMED:
+        return "", json.dumps(series), ""
+    return labels[0], json.dumps(series), json.dumps((metric, (catalogue.OTHER, *labels[1:]), part))
 
 
 def read(flow: Fanflow) -> dict[Series, float]:

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from time import time_ns
+from traceback import format_exception
 
 from opentelemetry import context as contexts
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from fanflow.client.masking import without_url_passwords
 from fanflow.errors import RetryAfter
 from fanflow.step_context import StepContext
 
@@ -56,8 +58,8 @@ class Tracing:
                 yield
             except BaseException as error:
                 span.set_attribute("fanflow.outcome", outcome := outcome_of(error, step))
-                if outcome == "error":
-                    span.record_exception(error)
+                if outcome == "error" and span.is_recording():
+                    span.record_exception(error, _texts_of(error))
                     span.set_status(trace.StatusCode.ERROR, type(error).__name__)
                 raise
 
@@ -79,6 +81,13 @@ def outcome_of(error: BaseException | None, step: StepContext) -> str:
     if isinstance(error, RetryAfter):
         return "postponed"
     return "cancelled" if step.unwanted else "error"
+
+
+def _texts_of(error: BaseException) -> dict[str, str]:
+    return {
+        "exception.message": without_url_passwords(str(error)),
+        "exception.stacktrace": without_url_passwords("".join(format_exception(error))),
+    }
 
 
 @lru_cache(maxsize=256)

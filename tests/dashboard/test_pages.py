@@ -1,7 +1,9 @@
+import re
 from itertools import combinations
 
 import pytest
 
+from fanflow.client.masking import MaskedValues
 from fanflow.dashboard.drawing import HEIGHT, draw
 from fanflow.reports import StepStatus
 from fanflow.states import StepState
@@ -28,6 +30,20 @@ def test_runs_are_filtered_found_and_paged(env, visitor):
         assert all_rows(visitor, f"/?{query}") == [done.id]
     assert "No run matches" in words(visitor.get("/?until=2001-01-01T00:00"))
     assert visitor.get(f"/?find={done.id.upper()}").location == f"/runs/{done.id}"
+
+
+def test_the_list_shows_tolerated_failures_until_they_are_mended(env, visitor, probe):
+    run = env.run(jobs.billing, jobs.Batch(5, (1, 2), probe))
+    assert "completed 2 failed" in words(visitor.get("/"))
+    probe.open("mended")
+    run.rerun_failed("charge")
+    assert run.result() == 5
+    assert not re.search(r"\d failed", words(visitor.get("/")))
+
+
+def test_no_result_is_read_to_refuse_an_audit_trail(env, visitor, monkeypatch):
+    monkeypatch.delattr(MaskedValues, "output")
+    assert visitor.get(f"/runs/{env.run(jobs.echo, 'hi').id}/audit").status_code == 409
 
 
 def test_items_are_paged_by_state_and_by_error(env, visitor, probe):

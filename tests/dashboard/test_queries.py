@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from fanflow.client.failed_items import count_failed_items
 from fanflow.errors import Withheld
 from fanflow.reports import Progress
 from fanflow.store.queries import sizes
@@ -70,3 +71,8 @@ def test_the_backlog_counts_running_runs_by_step(env):
     env.flow.enqueue(jobs.repeat, "held back").pause()
     backlog = [(each.step, each.queue, each.unfinished, each.retrying) for each in env.flow.backlog()]
     assert backlog == [("flaky", None, 2, 2), ("mail", None, 2, 0), ("render", "gpu", 1, 0)]
+
+
+def test_failed_items_are_counted_by_run(env, probe):
+    runs = [env.run(jobs.billing, jobs.Batch(5, bad, probe)) for bad in ((), (1, 2), (3,))]
+    assert count_failed_items(env.flow, runs[:2]) == {runs[1].id: 2}

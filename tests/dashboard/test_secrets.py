@@ -1,9 +1,11 @@
 import json
+from typing import Any
 
 import pytest
 
-from fanflow import Fanflow
+from fanflow import Fanflow, Permanent, step, workflow
 from fanflow.cli import group_for
+from fanflow.client.masking import without_url_passwords
 from fanflow.errors import Withheld
 from fanflow.reports import MASK
 from fanflow.testing import Environment
@@ -61,3 +63,62 @@ def test_without_the_code_only_runs_that_have_secrets_are_withheld(env):
         for node in (None, "once", "log_in", "log_in[0]"):
             with pytest.raises(Withheld):
                 bare.run(secret.id).masked.input(node)
+
+
+@pytest.mark.parametrize("annotation", [object, dict, dict[str, Any], dict[str, list] | None])
+def test_a_secret_that_passed_into_a_loosely_typed_input_is_withheld(fanflow_env, annotation):
+    @step
+    def take(sessions: annotation) -> int:
+        return 1
+
+    @workflow
+    def hand_on(sessions: annotation):
+        return take.do(sessions)
+
+    @workflow
+    def start():
+        hand_on.do(jobs.log_in.do(jobs.LOGIN))
+
+    child = fanflow_env.run(start).child("hand_on")
+    assert child.masked.output("take") == "1"
+    for node in (None, "take"):
+        with pytest.raises(Withheld):
+            child.masked.input(node)
+
+
+@step
+def fetch(url: str) -> None:
+    raise Permanent(f"Nothing answers at {url}")
+
+
+@workflow
+def fetch_all(url: str):
+    return fetch.for_each([url])
+
+
+def test_the_password_of_a_url_reaches_no_page_and_no_terminal(env, visitor):
+    run, group = env.run(fetch_all, "https://ada:hunter2@crm.test/"), group_for(env.flow)
+    pages = ("", "/values", "/items?node=fetch&state=discarded", "/node?name=fetch[0]")
+    commands = ("status", "status --json", "steps --items", "steps --items --json", "watch", "output")
+    for shown in (
+        words(visitor.get("/")),
+        *(words(visitor.get(f"/runs/{run.id}{page}")) for page in pages),
+        *(invoke(*command.split(), run.id, group=group).output for command in commands),
+    ):
+        assert f"ada:{MASK}@crm.test" in shown and "hunter2" not in shown
+    mistaken = invoke("--app", "postgresql://ada:hunter2@127.0.0.1/shop", "runs")
+    assert "--database" in mistaken.stderr and "hunter2" not in mistaken.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "redis://:SECRET@cache:6379/0",
+        "amqp://ada@shop:SECRET@broker and amqp://bob:SECRET@broker",
+        '{"url": "postgresql://db/shop?password=SECRET&sslmode=require"}',
+        '{"url":"http://crm:8080","mail":"ada@shop.test"}',
+        "http://crm:8080/people/ada@shop.test?mail=a:b@c",
+    ],
+)
+def test_only_the_password_of_a_url_is_masked(text):
+    assert without_url_passwords(text) == text.replace("SECRET", MASK)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fanflow import sleep, wait_for
+from fanflow import sleep, wait_for, workflow
 from fanflow.cli import group_for
 from tests.features.jobs import Script, square, submit
 from tests.support.command import invoke
@@ -28,6 +28,29 @@ def test_signal_sends_json_once(fanflow_env, command):
     assert "too late" in command("signal", run.id, "sizes", "{}", expect=5)
     fanflow_env.advance_time(1)
     assert run.result() == {"a": 1}
+
+
+def test_a_signal_reaches_a_descendant_through_its_nodes(fanflow_env, command):
+    @workflow
+    def ask():
+        return wait_for("size", int)
+
+    @workflow
+    def order(number: int):
+        return ask.do()
+
+    run = submit(fanflow_env, lambda: order.for_each([0, 1]))
+    assert "--child NODE" in command("signal", run.id, "size", "7", expect=4)
+    assert "not one child run" in command("signal", run.id, "size", "7", "--child", "order", expect=5)
+    for index in (1, 0):
+        command("signal", run.id, "size", str(index + 7), "--child", f"order[{index}]", "--child", "ask")
+    assert run.result() == [7, 8]
+    assert run.id in command("status", run.child("order[0]").id)
+
+
+def test_a_signal_nested_too_deeply_is_refused(fanflow_env, command):
+    run = submit(fanflow_env, lambda: wait_for("go", list))
+    assert "recursion limit" in command("signal", run.id, "go", "[" * 600 + "]" * 600, expect=2)
 
 
 def test_a_signal_needs_no_value(fanflow_env, command):

@@ -52,3 +52,18 @@ def test_a_project_under_pytest_django(database):
     with servers.DATABASES[database]() as url:
         printed = python(*PYTEST, "under_pytest_django.py", env=environment(databases={"default": url}))
     assert "teardown test databases" not in printed
+
+
+def test_a_database_with_several_hosts_is_followed(postgres_url):
+    script = """
+import django
+from django.conf import settings
+entry = settings.DATABASES["default"]
+entry.update(HOST=f"{entry['HOST']},{entry['HOST']}", PORT=",".join([str(entry["PORT"] or 5432)] * 2))
+django.setup()
+from fanflow.django import flow
+flow.migrate()
+print(flow.runs())
+"""
+    env = environment(databases={"default": postgres_url}, broker="redis://127.0.0.1")
+    assert python("-c", script, env=env) == "[]\n"

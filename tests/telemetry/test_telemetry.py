@@ -11,7 +11,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client.parser import text_string_to_metric_families
 
-from fanflow.telemetry import catalogue, instrument, metrics
+from fanflow import Fanflow, step
+from fanflow.telemetry import catalogue, instrument, totals
 from fanflow.telemetry.prometheus import exposition
 from tests.support.process import REPOSITORY
 from tests.support.waiting import wait_until
@@ -72,11 +73,46 @@ def test_metrics_count_runs_items_calls_and_the_backlog(fanflow_env):
 
 
 def test_names_past_the_bound_share_one_label(fanflow_env, monkeypatch):
-    monkeypatch.setattr(metrics, "MOST_NAMES", 1)
+    monkeypatch.setattr(catalogue, "MOST_NAMES", 1)
     reader = InMemoryMetricReader()
     instrument(fanflow_env.flow, meter_provider=MeterProvider([reader]))
     fanflow_env.run(jobs.doubles, 1)
     assert set(points(reader, "fanflow.step.duration")) == {("double", "ok"), ("other", "ok")}
+
+
+def test_the_backlog_past_the_bound_is_added_up(fanflow_env, monkeypatch):
+    monkeypatch.setattr(catalogue, "MOST_NAMES", 1)
+    for name in "abc":
+        fanflow_env.flow.enqueue(step(name=name)(lambda: None))
+    assert re.findall(r'fanflow_backlog_items.*step="(.*)"} (.*)', exposition(fanflow_env.flow).decode()) == [
+        ("a", "1.0"),
+        ("other", "2.0"),
+    ]
+
+
+def test_the_bound_on_names_holds_across_processes(private_redis, sqlite_url, monkeypatch):
+    monkeypatch.setattr(catalogue, "MOST_NAMES", 2)
+    with Fanflow(database_url=sqlite_url, redis_url=private_redis.url) as flow:
+        for name in "abcda":
+            tally = totals.Tally(flow)
+            tally.observe(catalogue.STEP_DURATION, (name, "ok"), 1.0)
+            tally.flush()
+        sums = {labels: value for (_, labels, part), value in totals.read(flow).items() if part == totals.SUM}
+    assert sums == {("a", "ok"): 2, ("b", "ok"): 1, ("other", "ok"): 2}
+
+
+def test_a_span_leaves_out_the_password_of_a_url(fanflow_env):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    instrument(fanflow_env.flow, tracer_provider=provider)
+
+    @step(max_attempts=1)
+    def fetch(url: str) -> None:
+        raise OSError(url)
+
+    fanflow_env.flow.enqueue(fetch, "https://ada:hunter2@crm.test").wait()
+    recorded = exporter.get_finished_spans()[-1].to_json()
+    assert "crm.test" in recorded and "hunter2" not in recorded
 
 
 def test_one_trace_and_one_scrape_cover_every_worker_process(make_cluster, probe):
