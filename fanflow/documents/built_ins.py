@@ -11,7 +11,7 @@ from fanflow.documents.call import HALT, SKIP, Record, Returned, read_source
 from fanflow.documents.errors import EvaluationError, HandlerError, WriteError
 from fanflow.documents.expressions import Logic
 from fanflow.documents.paths import ABSENT, ROOTS, Context, read
-from fanflow.documents.values import dump, kind_of, parse
+from fanflow.documents.values import dump, kind_of, one_line, parse
 from fanflow.documents.xml import from_xml, to_xml
 
 logger = logging.getLogger("fanflow.documents")
@@ -66,15 +66,16 @@ def _apply(bench: Bench, mapping: shape.Mapping) -> None:
     if value is None and not mapping.unset and mapping.on_null == "skip":
         return
     path, context = bench.text(mapping.path), bench.context
-    if path in ROOTS and (value is None or mapping.mode != "set"):
+    root = path.removeprefix("#")
+    if root in ROOTS and (value is None or mapping.mode != "set"):
         raise WriteError(path, "a root cannot be removed or added to")
     if value is None:
         if (old := context.remove(path)) is not ABSENT:
             bench.record.changes.append({"path": path, "old_value": old, "new_value": None, "removed": True})
     elif mapping.mode != "set":
         _add(bench, path, value if mapping.mode == "extend" else [value])
-    elif path in ROOTS and isinstance(value, dict) and isinstance(context.root.get(path), dict):
-        old = context.write(path, context.snapshot()[path] | value)
+    elif root in ROOTS and isinstance(value, dict) and isinstance(context.root[root], dict):
+        old = context.write(path, context.snapshot()[root] | value)
         bench.record.changes.append({"path": path, "old_value": old, "new_value": value})
     else:
         bench.set(path, value)
@@ -107,8 +108,7 @@ def _log(bench: Bench, input: shape.LogInput) -> None:
     if logger.isEnabledFor(level):
         fields = {name: bench.text_or_reason(source) for name, source in input.fields.items()}
         line = " ".join([bench.text_or_reason(input.message), *(f"{k}={v}" for k, v in fields.items())])
-        one_line = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
-        logger.log(level, "%s", one_line, extra={"fields": fields})
+        logger.log(level, "%s", one_line(line), extra={"fields": fields})
 
 
 def _parse_json(bench: Bench, input: shape.ConversionInput) -> None:

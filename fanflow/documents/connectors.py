@@ -47,7 +47,7 @@ def shipped_handlers(connectors: Connectors) -> list[Handler]:
     def connector(call: Call, input: Input, kind: type[C]) -> C:
         name = as_text(call.evaluate(input.get("connector")))
         if not isinstance(found := connectors.get(name), kind):
-            raise HandlerError("VALIDATION_ERROR", f"connectors= has no {kind.__name__} named {name!r:.100}")
+            raise HandlerError("VALIDATION_ERROR", f"connectors= has no {kind.__name__} named {name!r}")
         return found
 
     @handler("http_call")

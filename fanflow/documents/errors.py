@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fanflow.documents.values import one_line
 from fanflow.errors import BuildError, FanflowError
 
 _ADVICE = frozenset(
@@ -26,7 +27,7 @@ class Issue:
 
     def __str__(self) -> str:
         where = (f" at {self.path}" if self.path else "") + (f" of {self.task_id!r}" if self.task_id else "")
-        return f"{self.code}{where}: {self.message}"
+        return one_line(f"{self.code}{where}: {self.message}")
 
 
 class DocumentError(BuildError):
@@ -61,4 +62,5 @@ class WriteError(HandlerError):
     """A write cannot land."""
 
     def __init__(self, path: str, reason: str) -> None:
-        super().__init__("TASK_ERROR", f"cannot write {path!r:.200}: {reason}")
+        # The path is not shortened, as a part of a secret could not be found and blanked.
+        super().__init__("TASK_ERROR", f"cannot write {path!r}: {reason}")

@@ -14,6 +14,8 @@ from fanflow.documents.values import MAX_DEPTH, as_text, dump, parse
 
 FAMILIES = ("ExtString", "ExtArray", "ExtObject", "ExtMath", "ExtControl", "ErrorHandling", "DateTime")
 MAX_RESULT_LENGTH = 64 * 2**20
+MAX_OPERATIONS = 20_000_000
+"""The evaluator frees nothing until it ends, so this also holds back a `reduce` that keeps copying."""
 
 _canonical = json.JSONEncoder(sort_keys=True, allow_nan=False, ensure_ascii=False).encode
 
@@ -27,6 +29,7 @@ class Logic:
             templating=True,
             template_key_escape="$",
             families=list(families),
+            config={"ops_budget": MAX_OPERATIONS},
             custom_operators={"secret": lambda arguments: dump(secrets.reveal(parse(arguments)[0]))},
         )
         operators = [

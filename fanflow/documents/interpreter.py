@@ -106,11 +106,13 @@ class Interpreter:
     def _end_of_pass(self, routine: Routine) -> int:
         return len(routine.instructions) if self._state.sweeps else routine.sweep_start
 
-    def _is_met(self, condition: Any, step_id: str | None) -> bool:
+    def _is_met(self, condition: Any, step_id: str | None, record: Record | None = None) -> bool:
+        """With a `record`, an error is that task's own, and so reaches the error mirror."""
         try:
             return self._program.logic.evaluate(condition, self._context.root) is True
         except EvaluationError as error:
-            self._ledger.engine_error("EVALUATION_ERROR", f"the condition is not met: {error}", step_id)
+            message = f"the condition is not met: {error}"
+            self._ledger.engine_error("EVALUATION_ERROR", message, step_id, record)
             return False
 
     def _is_considered(self, document: Document) -> bool:
@@ -219,7 +221,7 @@ class Interpreter:
     def _run_built_in(self, task: Task, record: Record) -> None:
         name, input = task.function.name, task.function.input
         if name == "filter":
-            record.end_with(None if self._is_met(input.condition, task.id) else rejection(input))
+            record.end_with(None if self._is_met(input.condition, task.id, record) else rejection(input))
         else:
             logic, ledger = self._program.logic, self._ledger
             bench = Bench(self._context, self._state.payload, logic, record, ledger.before_mapping)

@@ -38,8 +38,11 @@ class Ledger:
         if self._tracer:
             self._tracer.skipped(self._place(task_id, None))
 
-    def engine_error(self, code: str, message: str, task_id: str | None = None) -> None:
-        self._add_error(self._stamped({"code": code, "message": message, "path": None}, task_id))
+    def engine_error(
+        self, code: str, message: str, task_id: str | None = None, record: Record | None = None
+    ) -> None:
+        add = record.errors.append if record else self._add_error
+        add(self._stamped({"code": code, "message": message, "path": None}, task_id))
 
     def finished(self, task: Task, record: Record, index: int | None = None) -> bool:
         """Returns whether that fails the task."""

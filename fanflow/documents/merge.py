@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Iterable
+from contextlib import suppress
 from time import time
 
 from fanflow.documents.call import Record
@@ -48,15 +49,19 @@ def merge_elements(
         return conclude(task, record, ledger)
     any_failed = False
     for index, record in enumerate(records):
+        halts = record.halts  # Even if its writes cannot land, since the calls above it were not made.
         if not record.raised:
             if into:
                 record.changes.append(
                     {"path": f"{into}.{index}", "old_value": None, "new_value": record.result}
                 )
             _replay(record, context)
+        if record.raised and into:
+            with suppress(WriteError):  # It has its error already.
+                context.write(f"{into}.{index}", None)
         if ledger.finished(task, record, index):
             return Next.FAIL
-        if record.halts:
+        if halts:
             return Next.HALT
         any_failed = any_failed or record.has_failed
     return _after(task, any_failed)

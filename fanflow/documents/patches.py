@@ -11,20 +11,25 @@ from typing import Any
 
 REPLACE, OBJECT, ARRAY, SPLICE = range(4)
 
+_DEEPEST = 24
+"""A patch nests up to three levels for each one of its value, and JSON parsers stop at 200."""
 
-def difference(old: Any, new: Any) -> list[Any]:
+
+def difference(old: Any, new: Any, depth: int = 0) -> list[Any]:
+    if depth == _DEEPEST:
+        return [REPLACE, new]
     if isinstance(old, dict) and isinstance(new, dict):
         kept = list(filter(new.__contains__, old))
         if kept == list(new)[: len(kept)]:  # The order of keys shows in expressions, so it must survive.
             changed = {
-                key: difference(old.get(key), value)
+                key: difference(old.get(key), value, depth + 1)
                 for key, value in new.items()
                 if old.get(key, old) is not value
             }
             return [OBJECT, changed, list(old.keys() - new.keys())]
     elif isinstance(old, list) and isinstance(new, list):
         if len(old) == len(new):
-            return [ARRAY, [[index, difference(old[index], new[index])] for index in _differing(old, new)]]
+            return [ARRAY, [[at, difference(old[at], new[at], depth + 1)] for at in _differing(old, new)]]
         shorter = min(len(old), len(new))
         start = next(iter(_differing(old, new)), shorter)
         tail = min(next(iter(_differing(reversed(old), reversed(new))), shorter), shorter - start)

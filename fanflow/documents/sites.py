@@ -31,12 +31,12 @@ def sites_in(document: Document) -> Iterator[Site]:
         name = step.function.name
         if isinstance(step.function.input, Shape):
             for path, source in _leaves(step.function.input, "function.input"):
-                yield Site(step.id, path, source, _is_recorded(name, path.rpartition(".")[2]))
+                yield Site(step.id, path, source, _is_recorded(name, path.removeprefix("function.input.")))
 
 
 def _is_recorded(function: str, key: str) -> bool:
     if function in ("validation", "validate"):
-        return key == "message"
+        return key.endswith(".message")
     return function != "filter" if function in BUILT_IN_INPUTS else key in _WRITE_PATHS
 
 

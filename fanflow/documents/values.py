@@ -25,6 +25,10 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else dump(value)
 
 
+def one_line(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def kind_of(value: Any) -> str:
     kinds = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
     return kinds.get(type(value), "a number")

@@ -11,6 +11,8 @@ from fanflow.documents.errors import HandlerError
 from fanflow.documents.values import MAX_DEPTH, as_text, kind_of
 
 _QUOTES = {'"': "&quot;", "'": "&apos;"}
+# The two ranges have signs, such as a raised 2, that are letters or digits to Python and not to XML.
+_ILLEGAL_IN_TAG = re.compile(r"^(?=\d|$)|^[.-]|[^\w.-]|[\xaa-\xbe\u2190-\u2bff]")
 
 
 def from_xml(text: Any) -> Any:
@@ -39,5 +41,5 @@ def to_xml(value: Any, name: str) -> str:
         content = "".join(to_xml(member, "item") for member in value)
     else:
         content = "" if value is None else escape(as_text(value), _QUOTES)
-    tag = re.sub(r"^(?=\d|$)|^[.-]|[^\w.-]", "_", name)
+    tag = _ILLEGAL_IN_TAG.sub("_", name)
     return f"<{tag}>{content}</{tag}>"

@@ -1,7 +1,7 @@
 """The cases in cases/, the three handlers that they call, and a workflow for each, for workers to include.
 
 A case's provenance says where its expected values come from: `oracle-run` ones were confirmed on dataflow-rs
-2.0.15, and the others are model-derived, from the source of 3.15 or from one of fanflow's own rules.
+2.0.15, and the others are model-derived, from the source of 3.15, the format or one of fanflow's own rules.
 """
 
 import asyncio
