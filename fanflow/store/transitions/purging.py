@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, bindparam, case, delete, false, func, null
 
 from fanflow.states import RunState
 from fanflow.store.change import KNOWN_FORMAT
+from fanflow.store.payloads import IN_SPAN
 from fanflow.store.rows import DELETING
 from fanflow.store.sql import NOW_ONCE, Statement, among
 from fanflow.store.tables import LISTED_RUN, items, nodes, outputs, runs, signals, tags
@@ -48,9 +49,8 @@ _NODES = Statement(
     .where(among(nodes.c.run_id, "ids"))
     .limit(_NODES_PER_BATCH)
 )
-_DELETE_TAIL = Statement(
-    delete(items).where(items.c.node_id == bindparam("node"), items.c.position >= bindparam("kept"))
-)
+# With no upper bound, each batch would pass again over the index entries of those before it.
+_DELETE_TAIL = Statement(delete(items).where(IN_SPAN))
 _SHRINK = Statement(update(nodes).where(nodes.c.id == bindparam("node")).values(total=bindparam("kept")))
 _DELETE_NODES = [
     Statement(delete(column.table).where(among(column, "ids")))
@@ -86,7 +86,7 @@ def delete_hidden(tx: Transaction) -> bool:
     whole = []
     for node_id, total in found:
         if (kept := (total or 0) - room) > 0:
-            tx.write(_DELETE_TAIL, node=node_id, kept=kept)
+            tx.write(_DELETE_TAIL, node=node_id, start=kept, stop=total)
             tx.write(_SHRINK, node=node_id, kept=kept)
             break
         room = -kept
