@@ -5,9 +5,6 @@ from datetime import datetime
 
 from fanflow.states import ErrorKind, EventType, RunState, StepState
 
-MASK = "**********"
-"""What is shown in place of a secret."""
-
 
 @dataclass(frozen=True, slots=True)
 class RunStatus:

@@ -15,6 +15,8 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
+from fanflow.redaction import without_url_passwords
+
 # Beyond the controls that JSON always escapes: DEL, the 8-bit controls, line separators,
 # the characters that reorder text, and lone surrogates.
 _UNSAFE_IN_JSON = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
@@ -23,7 +25,9 @@ _ROWS_PER_PAGE = 1000
 
 def printable(text: str) -> str:
     """One line, with control characters spelled out and the passwords of URLs masked."""
-    return re.sub(f"[\x00-\x1f{_UNSAFE_IN_JSON}]", lambda found: ascii(found[0])[1:-1], _redacted(text))
+    return re.sub(
+        f"[\x00-\x1f{_UNSAFE_IN_JSON}]", lambda found: ascii(found[0])[1:-1], without_url_passwords(text)
+    )
 
 
 def printable_lines(text: str) -> str:
@@ -65,7 +69,7 @@ def print_json_text(text: str, end: str = "\n") -> None:
 
 
 def print_json(value: object, end: str = "\n") -> None:
-    print_json_text(_redacted(json.dumps(value, ensure_ascii=False, default=_plain)), end)
+    print_json_text(without_url_passwords(json.dumps(value, ensure_ascii=False, default=_plain)), end)
 
 
 def print_json_list(values: Iterable[object]) -> None:
@@ -108,14 +112,6 @@ class LogPrinter(logging.Handler):
             print(printable_lines(text), file=sys.stderr)
         except Exception:
             self.handleError(record)
-
-
-def _redacted(text: str) -> str:
-    if "://" not in text:
-        return text
-    from fanflow.client.masking import without_url_passwords  # It would slow every command's start.
-
-    return without_url_passwords(text)
 
 
 def _padded(row: Sequence[str], widths: Sequence[int]) -> str:

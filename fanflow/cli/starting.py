@@ -22,7 +22,7 @@ from fanflow.cli.printing import LogPrinter, note, print_json, print_json_text, 
 from fanflow.cli.progress import follow, raise_if_unsuccessful
 from fanflow.cli.target import Target
 from fanflow.errors import FanflowError, Withheld
-from fanflow.reports import MASK
+from fanflow.redaction import MASK
 
 if TYPE_CHECKING:
     from fanflow import Fanflow, Run, Workflow

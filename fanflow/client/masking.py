@@ -1,6 +1,5 @@
 """A run's values as JSON that is fit to show to a person: pydantic's secrets are masked."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cached_property
@@ -16,16 +15,12 @@ from fanflow.graph.codec import codec_for
 from fanflow.graph.outcome import Outcome
 from fanflow.graph.references import nodes_in
 from fanflow.graph.registry import Registry
-from fanflow.reports import MASK
+from fanflow.redaction import MASK
 from fanflow.store import naming
 from fanflow.store.queries import secrecy, sizes, values
 
 if TYPE_CHECKING:
     from fanflow.client.run import Run
-
-_URL_PASSWORD = re.compile(
-    r"""(://[^\s/:?#"]*:)[^\s/?#"]+(?=@)|([?&](?:ssl)?password=)[^\s&#"'\\]+""", re.IGNORECASE
-)
 
 
 class MaskedValues:
@@ -114,10 +109,6 @@ def _is_loose(annotation: Any) -> bool:
         return any(map(_is_loose, parts))
     cls = get_origin(annotation) or annotation
     return cls in (Any, object, list, tuple, set, frozenset, dict, Iterable, Mapping, Sequence, Outcome)
-
-
-def without_url_passwords(text: str) -> str:
-    return _URL_PASSWORD.sub(rf"\1\2{MASK}", text)
 
 
 def _require_short(size: int, longest: int) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fanflow.client.masking import without_url_passwords
 from fanflow.dashboard.exchange import Answer, Visit
+from fanflow.redaction import without_url_passwords
 
 ASSETS = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
 

@@ -25,6 +25,7 @@ from fanflow.graph.directives import Continue
 from fanflow.graph.durations import to_seconds
 from fanflow.graph.plan import Plan
 from fanflow.graph.step import Step
+from fanflow.redaction import without_url_passwords
 from fanflow.runtime.engine import Engine
 from fanflow.runtime.interruption import Interrupted, interrupt_after
 from fanflow.runtime.shared_inputs import SharedInputs
@@ -189,9 +190,9 @@ def describe_failure(
         attempt=context.attempt,
         kind=kind,
         type=type(error).__name__,
-        message=_message(error),
+        message=without_url_passwords(_message(error)),
         exception=error,
-        traceback="".join(traceback.format_exception(error)),
+        traceback=without_url_passwords("".join(traceback.format_exception(error))),
         details=_details(error),
         retry_in=retry_in,
     )

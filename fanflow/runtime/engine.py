@@ -13,6 +13,7 @@ from fanflow.graph.plan import CHILD_VERSION
 from fanflow.graph.registry import Registry
 from fanflow.graph.step import Step
 from fanflow.graph.workflow import Workflow
+from fanflow.redaction import redact_record
 from fanflow.runtime.alarms import alarms
 from fanflow.runtime.board import Board
 from fanflow.runtime.hooks import Hooks
@@ -30,6 +31,7 @@ T = TypeVar("T")
 Sequel = tuple[Callable[..., Any], tuple[Any, ...]]
 
 logger = logging.getLogger("fanflow")
+logger.addFilter(redact_record)
 
 
 class Courier(Protocol):

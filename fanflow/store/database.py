@@ -148,8 +148,15 @@ class Database:
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
-        with self.dialect.turn(), self._reporting_outages(), self.engine.connect() as connection:
-            yield connection
+        with self.dialect.turn(), self._reporting_outages():
+            try:
+                connection = self.engine.connect()
+            except TypeError as error:
+                raise ConfigurationError(
+                    f"The driver refuses an option for {self}: {error}. Mend database_url or engine_options."
+                ) from None
+            with connection:
+                yield connection
 
     @contextmanager
     def _reporting_outages(self) -> Iterator[None]:

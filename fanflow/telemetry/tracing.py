@@ -11,8 +11,8 @@ from opentelemetry import context as contexts
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from fanflow.client.masking import without_url_passwords
 from fanflow.errors import RetryAfter
+from fanflow.redaction import without_url_passwords
 from fanflow.step_context import StepContext
 
 # Not the global propagator, whose baggage may hold what should not be stored with a run.

@@ -5,9 +5,8 @@ import pytest
 
 from fanflow import Fanflow, Permanent, step, workflow
 from fanflow.cli import group_for
-from fanflow.client.masking import without_url_passwords
 from fanflow.errors import Withheld
-from fanflow.reports import MASK
+from fanflow.redaction import MASK, without_url_passwords
 from fanflow.testing import Environment
 from tests.dashboard import jobs
 from tests.dashboard.visiting import words
