@@ -2,13 +2,14 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from celery import Celery, bootsteps, signals
 from celery.utils.imports import cwd_in_path
 from celery.worker import state
+from kombu.utils import functional
 
 from fanflow.errors import DatabaseUnavailable, FanflowError
 from fanflow.runtime import tasks
@@ -51,6 +52,9 @@ class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         forks = worker.pool_cls.__module__ == "celery.concurrency.prefork"
         engine.worker = WorkerState(worker.concurrency, worker.concurrency if forks else 1, is_running=True)
         tasks.shield_from_host_settings(worker.app, engine, bool(worker.time_limit or worker.soft_time_limit))
+        # On gevent, kombu is imported before `sleep` is patched. Each wait for the broker would then
+        # freeze every greenlet, the keeper's too, and leases would run out.
+        functional.sleep = time.sleep
         self._worker = worker
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -99,8 +103,8 @@ class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 hurried = sweep.once(has_idle_slots=self._idle_slots() > 0)
                 warned_at = None
             except FanflowError as error:
-                if warned_at is None or monotonic() - warned_at > 60:
-                    warned_at = monotonic()
+                if warned_at is None or time.monotonic() - warned_at > 60:
+                    warned_at = time.monotonic()
                     logger.warning("The sweep is waiting. %s", error)
             except Exception:
                 logger.exception("The sweep failed, and will try again")

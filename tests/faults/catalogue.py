@@ -131,7 +131,8 @@ def crash_reclaiming(trial: Trial) -> None:
 def crash_submitting(trial: Trial) -> None:
     case, *others = trial.cases
     flow, tags = trial.rig.flow, [os.path.basename(trial.probe.directory)]
-    trial.order(crash_at_event=("submitted", None))
+    # Workers submit too, when they make child runs.
+    trial.order(crash_at_event=("submitted", None), spares_workers=True)
     trial.submit(*others)
     trial.in_dying_client(lambda: flow.submit(case.workflow, case.input, tags=tags))
     (run,) = flow.runs(tags=tags)

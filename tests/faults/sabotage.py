@@ -28,6 +28,7 @@ class Orders:
     """The handler call of this number waits at the probe's gate."""
     crash_at_event: tuple[str, str | None] | None = None
     """Die after committing the first event of this type and node; `*` is any node."""
+    spares_workers: bool = False
     crash_at_commit: int | None = None
     double_messages: bool = False
     break_publish: int | None = None
@@ -103,6 +104,8 @@ class Saboteur:
         if os.getpid() == self._spared_pid:
             return
         orders = self._orders()
+        if orders.spares_workers and self._spared_pid is None:
+            return
         probe = orders.probe
         if orders.crash_at_commit:
             probe.record(log="commits")
