@@ -331,9 +331,7 @@ class Fanflow:
                 if key
                 else ids
             )
-        commit_with(
-            outer, self.engine, lambda tx: submitting.submit(tx, self.database.clock, submissions), note_ids
-        )
+        commit_with(outer, self.engine, lambda tx: submitting.submit(tx, submissions, clock), note_ids)
         return runs
 
     def _check_size(self, plan: Plan) -> Plan:

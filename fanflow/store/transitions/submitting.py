@@ -61,9 +61,9 @@ def new_run_id() -> str:
     return str(UUID(int=clock << 64 | 1 << 63 | int.from_bytes(os.urandom(8)) >> 2))
 
 
-def submit(tx: Transaction, clock: RecentClock, submissions: Sequence[Submission]) -> list[str]:
+def submit(tx: Transaction, submissions: Sequence[Submission], clock: RecentClock | None = None) -> list[str]:
     """Return each run's id: its own, or that of the run which already has its key."""
-    now = clock.now(tx)
+    now = (clock or RecentClock()).now(tx)
     return [create(tx, now, submission) for submission in submissions]
 
 
