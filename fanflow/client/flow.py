@@ -331,6 +331,8 @@ class Fanflow:
                 if key
                 else ids
             )
+        # On a pooled connection, reading the clock is also what finds it dead while a retry is safe.
+        clock = self.database.clock if outer and outer.shares_database else None
         commit_with(outer, self.engine, lambda tx: submitting.submit(tx, submissions, clock), note_ids)
         return runs
 
