@@ -119,7 +119,8 @@ def _first_id_at(moment: datetime) -> str:
 def _listing(by_workflow: bool, tag_count: int) -> Statement:
     query = _STATUS_COLUMNS.where(
         LISTED_RUN,
-        runs.c.state == bindparam("state"),
+        # With `=`, the order would be that of the primary key too, and PostgreSQL might walk all of it.
+        runs.c.state.between(bindparam("state"), bindparam("state")),
         runs.c.id < bindparam("before"),
     )
     if by_workflow:
@@ -128,7 +129,9 @@ def _listing(by_workflow: bool, tag_count: int) -> Statement:
         query = query.where(
             exists().where(tags.c.run_id == runs.c.id, tags.c.tag == bindparam(f"tag{number}"))
         )
-    return Statement(query.order_by(runs.c.id.desc()).limit(bindparam("most", type_=Integer())))
+    return Statement(
+        query.order_by(runs.c.state.desc(), runs.c.id.desc()).limit(bindparam("most", type_=Integer()))
+    )
 
 
 def child(tx: Transaction, run_id: str, name: str) -> RunStatus:
